@@ -1,0 +1,1 @@
+"""What is left to do, and doing one chunk. Nothing here imports Prefect."""

@@ -1,0 +1,1 @@
+"""The user's function: what it is, how it is called, and its version."""

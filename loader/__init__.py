@@ -1,0 +1,1 @@
+"""Resumable, sharded batches for training."""

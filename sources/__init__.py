@@ -1,0 +1,1 @@
+"""Listing, cutting and reading inputs, with one module a format."""

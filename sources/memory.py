@@ -1,0 +1,117 @@
+"""Rows that are already in memory, and `range`. A piece travels to its worker with its rows."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prefect_chunks.sources.model import SMALLEST_ROW, Cut, Input, Piece
+from prefect_chunks.sources.records import Columns, Parsed, Records, pickled
+from prefect_chunks.storage.arrays import plain, table_from_rows
+from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.tables import as_table, typed
+
+
+def as_input(value: Any) -> Input:
+    place = f"the {type(value).__name__}"
+    if isinstance(value, range):
+        return Input("memory", repr(value), len(value) * SMALLEST_ROW, value=value)
+    if hasattr(value, "with_format") and hasattr(value, "select"):  # A Dataset may exceed memory.
+        size = value.data.nbytes * len(value) // max(1, value.data.num_rows)
+        return Input("memory", place, size, value=value)
+    if (table := as_table(value)) is not None:
+        return Input("memory", place, table.nbytes, value=table)
+    if isinstance(value, Mapping):
+        raise SourceError(
+            f"The source is a {type(value).__name__} with the keys {list(value)[:5]}. Pass one "
+            "split, such as source['train'], or for columns a DataFrame or a list of dicts."
+        )
+    if not isinstance(value, Iterable):
+        raise SourceError(f"A {type(value).__name__} is no source. Give a path, a table or rows.")
+    rows = list(value)
+    sample = pickled(_rows(rows[:100], 0))
+    return Input(
+        "memory", place, sum(map(len, sample)) * len(rows) // max(1, len(sample)), value=rows
+    )
+
+
+def _rows(values: list[Any], first: int) -> list[dict[str, Any]]:
+    if set(map(type, values)) <= {dict}:
+        return values
+    rows = []
+    for index, value in enumerate(values, first):
+        try:
+            row = plain(value)
+        except TypeError:
+            row = value
+        if not isinstance(row, dict):
+            raise SourceError(
+                f"Item {index} of the source is a {type(value).__name__}, not a dict."
+            )
+        rows.append(row)
+    return rows
+
+
+def _slice(value: Any, start: int, end: int) -> Any:
+    if isinstance(value, list):
+        return _rows(value[start:end], start)
+    if isinstance(value, range):
+        return value[start:end]
+    if isinstance(value, pa.Table):
+        return value.slice(start, end - start)
+    table = value.with_format("arrow")[start:end]
+    return typed(table.replace_schema_metadata(value.features.arrow_schema.metadata))
+
+
+def scan(source: Input, cut: Cut) -> Iterator[Piece]:
+    count = len(source.value)
+    step = cut.step(source.size, count)
+    for start in range(0, count or 1, step):
+        end = min(count, start + step)
+        rows = _slice(source.value, start, end)
+        if isinstance(rows, range):
+            content = digest(rows.start, rows.step, len(rows))
+        else:
+            content = _records(rows, source, start).key().hex()
+        yield Piece(
+            start, end, start, end - start, source.size * (end - start) // (count or 1), content
+        )
+
+
+def narrow(source: Input, piece: Piece) -> Input:
+    """The input with only this piece's rows, in a form that pickles nothing else."""
+    rows = _slice(source.value, piece.start, piece.end)
+    if isinstance(rows, pa.Table):
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, rows.schema) as writer:
+            writer.write_table(rows)
+        rows = stream.getvalue()
+    return replace(source, value=rows)
+
+
+def read(source: Input, piece: Piece) -> Records:
+    rows = source.value
+    if isinstance(rows, pa.Buffer):
+        rows = typed(pa.ipc.open_stream(rows).read_all())
+    records = _records(rows, source, piece.first)
+    if isinstance(rows, list) and records.key().hex() != piece.checksum:
+        raise source.changed()
+    return records
+
+
+def _records(rows: Any, source: Input, first: int) -> Records:
+    def place(index: int) -> str:
+        return f"{source.place}, row {first + index}"
+
+    if isinstance(rows, range):
+        rows = pa.table({"index": np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)})
+    if isinstance(rows, pa.Table):
+        return Columns(rows, place)
+    try:
+        return Parsed.of(rows, place)
+    except Exception:
+        table_from_rows(rows)  # Names the column that holds the odd value.
+        raise

@@ -1,0 +1,108 @@
+"""The words that every format shares: an input is cut into pieces, and a piece holds records.
+
+A format is a module with two functions, and sometimes a third:
+
+    scan(source: Input, cut: Cut) -> Iterable[Piece]       reads the input once, in bounded memory
+    read(source: Input, piece: Piece) -> Records           raises if the piece has changed since
+    unpack(source: Input, cut: Cut, scratch: Folder) -> Input      for an input that cannot seek
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.sealed import checksum
+
+LARGEST_PIECE = 32 << 20
+SMALLEST_ROW = 64  # What a row costs in memory at least, however few bytes it takes in its file.
+
+
+@dataclass(frozen=True)
+class Input:
+    """One file, or one object in memory."""
+
+    format: str
+    place: str
+    """Where it is, fit for a message."""
+    size: int
+    """Roughly how many bytes it holds once unpacked."""
+    identity: str = ""
+    """Stays the same only while the content and the way to read it do. Empty if unknown."""
+    folder: Folder | None = None
+    name: str = ""
+    label: str = ""
+    """Its path below the source's folder, which does not change when that folder moves."""
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    value: Any = field(default=None, repr=False)
+
+    def open(self) -> Any:
+        assert self.folder
+        try:
+            return self.folder.open(self.name)
+        except FileNotFoundError:
+            raise self.changed() from None
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes:
+        assert self.folder
+        try:
+            return self.folder.read(self.name, start, end)
+        except FileNotFoundError:
+            raise self.changed() from None
+
+    def read_piece(self, piece: "Piece") -> bytes:
+        """The bytes of a piece whose range and checksum are those of the raw file."""
+        data = self.read(piece.start, piece.end)
+        if checksum(data) != piece.checksum:
+            raise self.changed()
+        return data
+
+    def changed(self) -> SourceError:
+        return SourceError(
+            f"{self.place} changed during the run. Finished calls are kept: run again once it is "
+            "no longer being written."
+        )
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A run of consecutive records in one input."""
+
+    start: int
+    end: int
+    """The range, in the format's own unit."""
+    first: int
+    """How many lines or rows come before it, for messages."""
+    rows: int
+    size: int
+    checksum: str
+    """With `details`, the format and the read options, this settles what the records are."""
+    details: Any = None
+    """What else `read` needs, as JSON values."""
+
+
+class Cut(msgspec.Struct, frozen=True):
+    """How large a piece should be."""
+
+    size: int = LARGEST_PIECE
+    rows: int | None = None
+    """An exact number of rows, which overrides `size`."""
+    align: int = 1
+    """Pieces cut by size hold whole batches of this many rows."""
+
+    def step(self, size: int, rows: int) -> int:
+        """Rows a piece, for an input in which `rows` rows take `size` bytes.
+
+        A power of two of batches, so that appending to an input rarely moves its cuts.
+        """
+        if self.rows:
+            return self.rows
+        batches = int(self.size / max(size / max(rows, 1), SMALLEST_ROW) / self.align)
+        return self.align << max(0, batches.bit_length() - 1)
+
+    def is_full(self, size: int, rows: int, step: int) -> bool:
+        """Whether a piece ends here: after `step` rows, or sooner if rows have grown large."""
+        large = not self.rows and size > 2 * LARGEST_PIECE and rows % self.align == 0
+        return rows >= step or large

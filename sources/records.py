@@ -1,0 +1,164 @@
+"""Records in memory: Python dicts as they were parsed, or an Arrow table.
+
+A record is hashed and handed out as it was parsed. It never passes through a column shared with
+its neighbours first, so they cannot change it.
+"""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from prefect_chunks.storage.arrays import table_from_rows, table_of
+from prefect_chunks.storage.notes import feature_of
+from prefect_chunks.storage.tables import concat, take, to_rows
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Malformed:
+    """Stands where a record could not be parsed."""
+
+    reason: str
+    text: str
+
+
+def pickled(values: Iterable[Any]) -> list[bytes]:
+    """Bytes for each value that depend on its content alone, not on which objects it shares."""
+    blobs: list[bytes] = []
+    writes: list[bytes] = []
+    pickler = pickle.Pickler(SimpleNamespace(write=writes.append), protocol=4)
+    pickler.fast = True
+    for value in values:
+        pickler.dump(value)
+        blobs.append(b"".join(writes))
+        writes.clear()
+    return blobs
+
+
+class Records(ABC):
+    """Consecutive records of one input."""
+
+    schema: pa.Schema | None = None
+    """The columns, where the format has types of its own."""
+
+    def __init__(self, count: int, place: Callable[[int], str]) -> None:
+        self.count = count
+        self.place = place
+        """Names the file and the line or row of the record at an index."""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def _place_from(self, start: int) -> Callable[[int], str]:
+        place = self.place
+        return lambda index: place(start + index)
+
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> "Records": ...
+
+    @abstractmethod
+    def rows(self) -> list[Row | Malformed]:
+        """The records as new objects, which the caller may change."""
+
+    @abstractmethod
+    def key(self) -> bytes:
+        """16 bytes that are equal only for the same records."""
+
+
+class Parsed(Records):
+    """Records held as bytes, one string each, and parsed on demand."""
+
+    def __init__(
+        self,
+        encoded: Sequence[Any],
+        parse: Callable[[Sequence[Any]], list[Row | Malformed]],
+        place: Callable[[int], str],
+        context: bytes = b"",
+    ) -> None:
+        """`context` is whatever, beside its bytes, decides how a record is parsed."""
+        super().__init__(len(encoded), place)
+        self.encoded, self._parse, self._context = encoded, parse, context
+
+    @classmethod
+    def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> "Parsed":
+        return cls(pickled(rows), unpickled, place)
+
+    def slice(self, start: int, stop: int) -> "Parsed":
+        return Parsed(self.encoded[start:stop], self._parse, self._place_from(start), self._context)
+
+    def rows(self) -> list[Row | Malformed]:
+        return self._parse(self.encoded)
+
+    def key(self) -> bytes:
+        hasher = xxhash.xxh3_128(self._context)
+        hasher.update(np.fromiter(map(len, self.encoded), "<i8", self.count).tobytes())
+        hasher.update(b"".join(self.encoded))
+        return hasher.digest()
+
+
+def unpickled(blobs: Sequence[bytes]) -> list[Row | Malformed]:
+    return list(map(pickle.loads, blobs))
+
+
+class Columns(Records):
+    """Records held as a table that has been through `typed`, or that has no strict column."""
+
+    schema: pa.Schema
+
+    def __init__(self, table: pa.Table, place: Callable[[int], str]) -> None:
+        super().__init__(table.num_rows, place)
+        self.table, self.schema = table, table.schema
+
+    def slice(self, start: int, stop: int) -> "Columns":
+        rows = np.arange(start, min(stop, self.count))
+        return Columns(take(self.table, rows), self._place_from(start))
+
+    def rows(self) -> list[Row | Malformed]:
+        return list(to_rows(self.table))
+
+    def key(self) -> bytes:
+        columns = [(field.name, str(field.type), feature_of(field)) for field in self.schema]
+        hasher = xxhash.xxh3_128(repr((self.count, columns)).encode())
+        for start in range(0, self.count if columns else 0, 1000):
+            # A slice would carry bytes of its neighbours, so each column is copied first.
+            for column in self.table.slice(start, 1000).columns:
+                whole = column.nbytes < 1 << 30
+                for array in [pa.concat_arrays(column.chunks)] if whole else column.chunks:
+                    hasher.update(pa.record_batch([array], ["_"]).serialize())
+        return hasher.digest()
+
+
+def table_of_records(
+    parsed: Sequence[tuple[Records, Sequence[Row | Malformed] | None]], skip: Collection[str] = ()
+) -> pa.Table:
+    """One table for some records, given with their `rows()` where those are at hand.
+
+    A malformed record is a row of nulls. Columns in `skip` are left out.
+    """
+    tables = []
+    for is_table, group in groupby(parsed, lambda pair: isinstance(pair[0], Columns)):
+        rows: list[Any] = []
+        for records, own in group:
+            if isinstance(records, Columns):
+                kept = [
+                    c
+                    for c in zip(records.schema, records.table, strict=True)
+                    if c[0].name not in skip
+                ]
+                tables.append(table_of(kept, len(records)))
+            else:
+                rows += records.rows() if own is None else own
+        if not is_table:
+            if Malformed in set(map(type, rows)):
+                rows = [{} if isinstance(row, Malformed) else row for row in rows]
+            tables.append(table_from_rows(rows, skip))
+    return concat(tables)

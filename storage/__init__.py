@@ -1,0 +1,1 @@
+"""Everything that is kept: atomic files, checkpoints, schemas, versions, the lease, exports."""

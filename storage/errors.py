@@ -1,0 +1,45 @@
+"""The errors that this package raises on purpose. Each message is written for the user."""
+
+
+class ChunksError(Exception):
+    """The base of every error below."""
+
+
+class UsageError(ChunksError, ValueError):
+    """An argument that cannot work."""
+
+
+class SourceError(ChunksError, ValueError):
+    """The input is missing, malformed, past a limit, or changed while it was being read."""
+
+
+class InexactError(ChunksError, ValueError):
+    """A value that no column can hold exactly."""
+
+
+class SchemaConflictError(ChunksError, ValueError):
+    """A column holds types that do not join."""
+
+
+class StorageError(ChunksError, OSError):
+    """Storage failed or never answered. This never means that a file is absent."""
+
+
+class DamageError(ChunksError):
+    """A stored file does not match its checksum."""
+
+
+class NewerFormatError(ChunksError):
+    """A stored file comes from a later release."""
+
+
+class NotPublishedError(ChunksError, FileNotFoundError):
+    """The dataset, or the version asked for, does not exist."""
+
+
+class LeaseLostError(ChunksError):
+    """Another run has taken over the job."""
+
+
+class RunFailedError(ChunksError):
+    """Some chunks failed, so nothing was published."""

@@ -1,0 +1,96 @@
+"""Opening stored rows as a `datasets.Dataset`."""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from prefect_chunks.storage.errors import DamageError
+from prefect_chunks.storage.folder import Folder, Url, open_folder
+from prefect_chunks.storage.parts import inspect_part
+from prefect_chunks.storage.versions import STAMPS, File, job_folder, read_cache, read_manifest
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def load(
+    url: Url, version: int | None = None, *, storage_options: Mapping[str, Any] | None = None
+) -> "Dataset":
+    """The published dataset, or a kept `version` of it: whole, and fresh on every call.
+
+    Local files are memory-mapped. Remote ones are first downloaded to a temporary folder.
+
+    Raises:
+        NotPublishedError: There is no such dataset or version.
+        DamageError: A file does not match its checksum.
+    """
+    folder = job_folder(url, storage_options)
+    manifest = read_manifest(folder, version)
+    stamps = read_cache(folder, STAMPS, dict[str, str]) if folder.is_local else None
+    try:
+        paths = folder.each(lambda f: _checked(folder, f.shown, stamps or {}), manifest.files)
+        return open_dataset(paths, manifest.fingerprint)
+    except (FileNotFoundError, DamageError):
+        if read_manifest(folder, version).version == manifest.version:
+            raise
+    return load(url, version, storage_options=storage_options)  # It was pruned as we read.
+
+
+def _checked(folder: Folder, file: File, stamps: Mapping[str, str]) -> str:
+    local = folder if folder.is_local else temporary_folder()
+    found = local.stat(file.name)
+    if found is None and local is not folder:
+        local.copy(folder, file.name, file.name)
+    trusted = found and found.stamp == stamps.get(file.name)
+    if not trusted and not inspect_part(local, file.name, file.part).intact:
+        if local is not folder:
+            local.delete([file.name])
+        raise DamageError(
+            f"{folder.place(file.name)} is damaged or missing. "
+            "Run the job again: it redoes only the damaged part."
+        )
+    return local.path(file.name)
+
+
+@cache
+def temporary_folder() -> Folder:
+    """A local folder that lasts as long as this process."""
+    path, owner = tempfile.mkdtemp(prefix="prefect-chunks-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # Not a forked child.
+            shutil.rmtree(path, ignore_errors=True)
+
+    return open_folder(path)
+
+
+def open_dataset(paths: Sequence[str], fingerprint: str) -> "Dataset":
+    """Local Arrow streams of one schema as a memory-mapped dataset."""
+    from datasets import Dataset
+    from datasets.table import MemoryMappedTable, concat_tables
+
+    table = concat_tables([MemoryMappedTable.from_file(path) for path in paths])
+    dataset = Dataset(table, fingerprint=fingerprint)
+    _decode_json_exactly(dataset.info.features)
+    return dataset
+
+
+def _decode_json_exactly(feature: Any) -> None:
+    """`datasets.Json` decodes with a parser that rounds floats and refuses long integers."""
+    if isinstance(feature, dict):
+        for inner in feature.values():
+            _decode_json_exactly(inner)
+    elif hasattr(feature, "feature"):
+        _decode_json_exactly(feature.feature)
+    elif feature._type == "Json":
+        feature.decode_example = _loads
+
+
+def _loads(text: str | None, token_per_repo_id: Any = None) -> Any:
+    return None if text is None else json.loads(text)

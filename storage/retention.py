@@ -1,0 +1,19 @@
+"""Which of some numbered things to keep. These functions decide; they never delete."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from prefect_chunks.storage.errors import UsageError
+
+T = TypeVar("T")
+
+
+def require_keep(option: str, count: int) -> None:
+    if count < 1:
+        raise UsageError(f"{option}={count} would delete what was just saved. Use 1 or more.")
+
+
+def highest(items: Iterable[T], count: int, rank: Callable[[T], Any]) -> list[T]:
+    """The `count` items of the highest rank, lowest first."""
+    ordered = sorted(items, key=rank)
+    return ordered[max(0, len(ordered) - count) :]

@@ -1,0 +1,215 @@
+"""Published versions. Replacing `state.json` is the only commit.
+
+Data files are written first, then the version's manifest, then `state.json`, which names the
+manifests that are kept. So a crash can leave unused files, but never a version without its data.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from prefect_chunks.storage.errors import (
+    DamageError,
+    LeaseLostError,
+    NotPublishedError,
+    UsageError,
+)
+from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
+from prefect_chunks.storage.parts import Part, Saved, Section
+from prefect_chunks.storage.retention import highest
+from prefect_chunks.storage.sealed import FORMAT, digest, require_known_format, seal, unseal
+
+T = TypeVar("T")
+STATE = "state.json"
+INFO = "dataset_info.json"
+STAMPS = "_versions/stamps.json"
+MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
+DATA = re.compile(r"data/(part|cast)-[0-9a-f]{24}\.arrow")
+EXPORT_SUFFIXES = (".parquet", ".jsonl", ".csv")
+_OURS = "_prefect_chunks"
+
+
+class File(msgspec.Struct, omit_defaults=True):
+    name: str
+    part: Part
+    cast: "File | None" = None
+    """The same rows after `features`. Readers get that file; later runs reuse this one."""
+
+    @property
+    def shown(self) -> "File":
+        return self.cast or self
+
+
+class Manifest(msgspec.Struct):
+    version: int
+    created: datetime
+    files: list[File]
+    features: str = ""
+    """The hash of the `features` that were applied."""
+    generation: str = ""
+    run: str = ""
+    computed: int = 0
+    """The latest version that came from a run. It is lower than `version` after a rollback."""
+    origin: str = "run"
+
+    @property
+    def sections(self) -> list[Section]:
+        return [section for file in self.files for section in file.part.sections]
+
+    @property
+    def stored(self) -> list[File]:
+        """Every file that this version needs."""
+        return [*self.files, *(file.cast for file in self.files if file.cast)]
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.files[0].shown.part.schema
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two versions only if they have the same rows."""
+        return digest([file.shown.name for file in self.files])[:16]
+
+    def total(self, count: str) -> int:
+        """The sum of `rows`, `inputs`, `calls` or `errors` over the chunks."""
+        return sum(getattr(section, count) for section in self.sections)
+
+    def saved(self, folder: Folder) -> list[Saved]:
+        """The chunks as readers see them, in order."""
+        return [s for file in self.files for s in file.shown.part.saved(folder, file.shown.name)]
+
+
+def job_folder(output: Url, options: Mapping[str, Any] | None = None) -> Folder:
+    """The folder of the job that has this output. An export's job stands beside the file."""
+    folder = open_folder(output, options)
+    if folder.url.lower().endswith(EXPORT_SUFFIXES):
+        return open_folder(folder.url + ".chunks", options)
+    return folder
+
+
+def new_data_name(kind: str = "part") -> str:
+    return f"data/{kind}-{secrets.token_hex(12)}.arrow"
+
+
+def _number(name: str) -> int:
+    return int(name.removeprefix("_versions/").partition("-")[0])
+
+
+def kept_names(folder: Folder) -> list[str]:
+    """The manifests that `state.json` names, oldest first."""
+    place = folder.place(STATE)
+    try:
+        state = json.loads(folder.read(STATE))
+        if _OURS not in state and "_data_files" in state:
+            raise UsageError(
+                f"{folder} holds a dataset that prefect-chunks did not write. Nothing was changed. "
+                "Choose another output, or open it with datasets.load_from_disk."
+            )
+        ours = state.pop(_OURS)
+        require_known_format(ours["format"], place)
+        if ours["checksum"] == digest(state, ours["kept"]):
+            return list(ours["kept"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        if isinstance(error, UsageError):
+            raise
+    raise DamageError(f"{place} is damaged. Run the job again: it repairs this without any call.")
+
+
+def read_manifest(folder: Folder, version: int | None = None) -> Manifest:
+    """A kept version, by default the current one."""
+    try:
+        names = {_number(name): name for name in kept_names(folder)}
+    except FileNotFoundError:
+        raise NotPublishedError(
+            f"Nothing is published at {folder}. Check the path, or run the job to its end."
+        ) from None
+    if version is not None and version not in names:
+        raise NotPublishedError(
+            f"{folder} has no version {version}. It keeps {', '.join(map(str, names))}; "
+            "raise keep_versions to keep more."
+        )
+    name = names[max(names) if version is None else version]
+    return unseal(folder.read(name), Manifest, folder.place(name))
+
+
+def read_cache(folder: Folder, name: str, kind: type[T]) -> T | None:
+    """A sealed file that only saves time, so that losing it is harmless."""
+    with suppress(FileNotFoundError, DamageError):
+        return unseal(folder.read(name), kind, folder.place(name))
+    return None
+
+
+@dataclass
+class History:
+    """The kept versions of a job, as far as they can be read."""
+
+    folder: Folder
+    state: Stat | None
+    kept: dict[str, Manifest] = field(default_factory=dict)
+    number: int = 0
+    """The current version's number, even if its manifest is damaged."""
+    damage: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Folder, listing: Mapping[str, Stat]) -> "History":
+        history = cls(folder, listing.get(STATE))
+        names = sorted(filter(MANIFEST.fullmatch, listing), key=_number)
+        if STATE in listing:
+            try:
+                names = kept_names(folder)
+            except DamageError:
+                history.damage.append(STATE)
+        elif names and _number(names[-1]) > 1:
+            history.damage.append(STATE)
+        else:
+            names = []  # A first commit that never happened.
+        for name in {_number(name): name for name in names}.values():
+            history.number = _number(name)
+            if manifest := read_cache(folder, name, Manifest):
+                history.kept[name] = manifest
+            else:
+                history.damage.append(name)
+        return history
+
+    @property
+    def head(self) -> Manifest | None:
+        """The newest version that can be read."""
+        return max(self.kept.values(), key=lambda manifest: manifest.version, default=None)
+
+    def commit(self, manifest: Manifest, keep: int) -> None:
+        """Make `manifest` the current version, unless another run has committed meanwhile."""
+        name = f"_versions/{manifest.version:06}-{secrets.token_hex(8)}.json"
+        self.folder.write(name, [seal(manifest)])
+        manifests = {**self.kept, name: manifest}
+        kept = highest(manifests, keep, _number)
+        state = self.folder.swap(STATE, _state(manifest, kept), self.state)
+        if state is None:
+            raise LeaseLostError(
+                f"Another run published to {self.folder} first, so this one published nothing. "
+                "Finished work is kept. Run again."
+            )
+        self.state, self.number, self.damage = state, manifest.version, []
+        self.kept = {name: manifests[name] for name in kept}
+
+
+def _state(manifest: Manifest, kept: list[str]) -> bytes:
+    """What `datasets.load_from_disk` needs, and our own entry."""
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": file.shown.name} for file in manifest.files],
+        "_fingerprint": manifest.fingerprint,
+        "_split": None,
+        "_format_type": None,
+        "_format_kwargs": {},
+        "_format_columns": None,
+        "_output_all_columns": False,
+    }
+    ours = {"format": FORMAT, "kept": kept, "checksum": digest(state, kept)}
+    return json.dumps({**state, _OURS: ours}, indent=1).encode()

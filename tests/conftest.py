@@ -1,0 +1,42 @@
+"""Real servers on loopback, and an environment in which nothing reaches any other host."""
+
+import os
+import tempfile
+import uuid
+
+import pytest
+import servers
+
+os.environ.update(servers.isolated_environment(tempfile.mkdtemp(prefix="prefect-home-")))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """The URL of an S3 server: MinIO if MINIO_BINARY names it, else moto."""
+    with servers.s3(tmp_path_factory.mktemp("s3")) as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        yield url
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """The URL of a new bucket, which needs no storage options."""
+    name = f"test-{uuid.uuid4().hex}"
+    servers.s3_client(s3_server).create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """An empty folder on disk, then one on S3."""
+    return request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "place")
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    """The API URL of a Prefect server, which this process and its children then use."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with servers.prefect() as url, temporary_settings({PREFECT_API_URL: url}):
+        os.environ["PREFECT_API_URL"] = url
+        yield url

@@ -1,0 +1,108 @@
+"""Starting real servers on loopback, for the tests and the benchmarks."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+KEY, SECRET = "test-access-key", "test-secret-key"
+
+
+def isolated_environment(prefect_home):
+    return {
+        "DO_NOT_TRACK": "1",
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_HOME": str(prefect_home),
+        "PREFECT_PROFILES_PATH": os.path.join(prefect_home, "profiles.toml"),
+        "PREFECT_API_URL": "",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "false",
+    }
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=60, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.05)
+    return value
+
+
+@contextmanager
+def process(command, **options):
+    """A process in a group of its own, all of which ends with the block."""
+    child = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+    try:
+        yield child
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+
+
+@contextmanager
+def _server(command, health, environment):
+    def answers():
+        assert child.poll() is None, f"{command} exited"
+        with suppress(OSError), urllib.request.urlopen(health, timeout=5):
+            return True
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with process(command, env={**os.environ, **environment}, **quiet) as child:
+        wait_until(answers, 240, health)
+        yield
+
+
+@contextmanager
+def s3(folder):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    if minio := os.environ.get("MINIO_BINARY"):
+        command = [minio, "server", folder, "--address", f"127.0.0.1:{port}"]
+        environment = {
+            "MINIO_ROOT_USER": KEY,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_BROWSER": "off",
+            "MINIO_UPDATE": "off",
+        }
+        server = _server(command, f"{url}/minio/health/cluster", environment)
+    else:
+        server = _server(
+            [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], url, {}
+        )
+    with server:
+        yield url
+
+
+def s3_client(url):
+    import botocore.session
+
+    return botocore.session.get_session().create_client("s3", endpoint_url=url)
+
+
+@contextmanager
+def prefect(home=None, ui=False):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1"]
+    command += ["--port", port, "--ui" if ui else "--no-ui"]
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = {**isolated_environment(home or scratch), "PREFECT_API_URL": url}
+        with _server(command, f"{url}/health", environment):
+            yield url
