@@ -90,13 +90,13 @@ class Folder:
         prefix = root.rstrip("/") + "/" if root else ""
         with self.attempt("list", ""):
             found = fs.find(root, detail=True)
-        return {p[len(prefix) :]: _stat(info) for p, info in found.items() if p.startswith(prefix)}
+        return {p[len(prefix) :]: stat_of(info) for p, info in found.items() if p.startswith(prefix)}
 
     def stat(self, name: str) -> Stat | None:
         fs, path = self.locate(name)
         with suppress(FileNotFoundError), self.attempt("read", name):
             info = fs.info(path)
-            return _stat(info) if info["type"] == "file" else None
+            return stat_of(info) if info["type"] == "file" else None
         return None
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
@@ -154,7 +154,7 @@ class Folder:
             return [*threads.map(function, items)]
 
 
-def _stat(info: Mapping[str, Any]) -> Stat:
+def stat_of(info: Mapping[str, Any]) -> Stat:
     keys = ("ETag", "etag", "blob_id", "generation", "mtime", "last_modified", "created")
     marks = [str(info[key]) for key in keys if info.get(key)]
     return Stat(info["size"] or 0, ":".join([str(info["size"]), *marks]) if marks else "")
