@@ -5,21 +5,23 @@ from types import ModuleType
 
 from prefect_chunks.sources import memory
 from prefect_chunks.sources.model import Cut, Input, Piece
+from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.sources.records import Records
+from prefect_chunks.sources.unpacking import plain_copy
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
-EXTENSIONS = {"jsonl": (".jsonl", ".ndjson"), "text": (".txt", ".md")}
-_ROW_A_FILE = {"text"}
+_SHARED_MODULES = {"tsv": "csv", "bytes": "text"}
 
 
 def _module(source: Input) -> ModuleType:
-    return import_module(f"prefect_chunks.sources.{source.format}")
+    layout = source.layout or source.format
+    return import_module(f"prefect_chunks.sources.{_SHARED_MODULES.get(layout, layout)}")
 
 
 def is_document(source: Input) -> bool:
     """Whether the whole file is one row."""
-    return source.format in _ROW_A_FILE
+    return source.format in DOCUMENTS
 
 
 def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
@@ -27,7 +29,9 @@ def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
 
     What has to be unpacked goes to `scratch`, where a later call finds it again.
     """
-    module = _module(source)
+    if source.folder is None or source.layout:
+        return source
+    module, source = _module(source), plain_copy(source, scratch)
     return module.unpack(source, cut, scratch) if hasattr(module, "unpack") else source
 
 

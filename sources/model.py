@@ -18,6 +18,8 @@ from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import checksum
 
 LARGEST_PIECE = 32 << 20
+LARGEST_RECORD = 128 << 20
+LARGEST_DOCUMENT = 512 << 20
 SMALLEST_ROW = 64  # What a row costs in memory at least, however few bytes it takes in its file.
 
 
@@ -33,11 +35,14 @@ class Input:
     identity: str = ""
     """Stays the same only while the content and the way to read it do. Empty if unknown."""
     folder: Folder | None = None
-    name: str = ""
+    name: str = field(default="", repr=False)  # It may end in a URL's signature.
     label: str = ""
     """Its path below the source's folder, which does not change when that folder moves."""
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     value: Any = field(default=None, repr=False)
+    compression: str = ""
+    layout: str = ""
+    """The format of the unpacked copy that `name` now points to, if there is one."""
 
     def open(self) -> Any:
         assert self.folder
@@ -81,6 +86,8 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """With `details`, the format and the read options, this settles what the records are."""
     details: Any = None
     """What else `read` needs, as JSON values."""
+    skip: int = 0
+    """Rows at the start of the range that belong to earlier pieces."""
 
 
 class Cut(msgspec.Struct, frozen=True):
@@ -106,3 +113,12 @@ class Cut(msgspec.Struct, frozen=True):
         """Whether a piece ends here: after `step` rows, or sooner if rows have grown large."""
         large = not self.rows and size > 2 * LARGEST_PIECE and rows % self.align == 0
         return rows >= step or large
+
+    def wanted(self, size: int, rows: int, step: int) -> int:
+        """How many more rows complete a piece that has `rows` rows in `size` bytes so far."""
+        large = not self.rows and size > 2 * LARGEST_PIECE
+        return self.align - rows % self.align if large else step - rows
+
+    def is_dwarfed(self, size: int, rows: int) -> bool:
+        """Whether a block of rows is too large to decode again for each piece inside it."""
+        return size > 4 << 20 and rows > 4 * self.step(size, rows)

@@ -73,6 +73,10 @@ class Records(ABC):
     def key(self) -> bytes:
         """16 bytes that are equal only for the same records."""
 
+    def as_table(self) -> pa.Table | None:
+        """The records as a table, where that needs no `rows()`. None of them is malformed then."""
+        return None
+
 
 class Parsed(Records):
     """Records held as bytes, one string each, and parsed on demand."""
@@ -125,6 +129,9 @@ class Columns(Records):
     def rows(self) -> list[Row | Malformed]:
         return list(to_rows(self.table))
 
+    def as_table(self) -> pa.Table:
+        return self.table
+
     def key(self) -> bytes:
         columns = [(field.name, str(field.type), feature_of(field)) for field in self.schema]
         hasher = xxhash.xxh3_128(repr((self.count, columns)).encode())
@@ -144,20 +151,20 @@ def table_of_records(
 
     A malformed record is a row of nulls. Columns in `skip` are left out.
     """
+    parts = [
+        (records.as_table() if own is None or records.schema is not None else None, records, own)
+        for records, own in parsed
+    ]
     tables = []
-    for is_table, group in groupby(parsed, lambda pair: isinstance(pair[0], Columns)):
+    for from_rows, group in groupby(parts, lambda part: part[0] is None):
         rows: list[Any] = []
-        for records, own in group:
-            if isinstance(records, Columns):
-                kept = [
-                    c
-                    for c in zip(records.schema, records.table, strict=True)
-                    if c[0].name not in skip
-                ]
-                tables.append(table_of(kept, len(records)))
-            else:
+        for table, records, own in group:
+            if table is None:
                 rows += records.rows() if own is None else own
-        if not is_table:
+            else:
+                columns = zip(table.schema, table.columns, strict=True)
+                tables.append(table_of([c for c in columns if c[0].name not in skip], len(table)))
+        if from_rows:
             if Malformed in set(map(type, rows)):
                 rows = [{} if isinstance(row, Malformed) else row for row in rows]
             tables.append(table_from_rows(rows, skip))

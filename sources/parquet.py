@@ -1,0 +1,143 @@
+"""Parquet. A piece is a range of row groups, known by their raw bytes without decoding them."""
+
+import io
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefect_chunks.sources import arrow
+from prefect_chunks.sources.model import LARGEST_PIECE, Cut, Input, Piece
+from prefect_chunks.sources.records import Records
+from prefect_chunks.sources.unpacking import stored
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.notes import features_in
+from prefect_chunks.storage.sealed import checksum, digest
+
+_BATCH_BYTES = 8 << 20
+
+
+def _open(file: Any, metadata: Any = None) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file,
+        metadata=metadata,
+        buffer_size=1 << 20,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+def _groups(parquet: pq.ParquetFile) -> list[Any]:
+    return [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+
+
+def _row_size(parquet: pq.ParquetFile) -> int:
+    """Bytes a row in memory. Repeated values take far more there than the footer says."""
+    rows = parquet.metadata.num_rows
+    size: int = sum(group.total_byte_size for group in _groups(parquet))
+    if rows * size <= LARGEST_PIECE:
+        return size // max(1, rows) + 1
+    sample = next(parquet.iter_batches(16, use_threads=False))
+    return int(max(size // rows, sample.nbytes // len(sample)) + 1)
+
+
+def _batches(parquet: pq.ParquetFile, groups: Sequence[int], row_size: int) -> Iterator[Any]:
+    rows = max(1, _BATCH_BYTES // row_size)
+    for group in groups:
+        yield from parquet.iter_batches(rows, [group], use_threads=False)
+
+
+def _as_arrow(source: Input, row_size: int) -> Iterator[Any]:
+    with source.open() as file, arrow.decoding(source):
+        parquet = _open(file)
+        batches = _batches(parquet, range(parquet.num_row_groups), row_size)
+        yield from arrow.as_stream(parquet.schema_arrow, batches)
+
+
+def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
+    """A row group decodes only from its start, so a very large one is decoded once, to Arrow."""
+    with source.open() as file, arrow.decoding(source):
+        parquet = _open(file)
+        row_size = _row_size(parquet)
+        sizes = [
+            (max(g.total_byte_size, g.num_rows * row_size), g.num_rows) for g in _groups(parquet)
+        ]
+    if any(size > 8 * LARGEST_PIECE or cut.is_dwarfed(size, rows) for size, rows in sizes):
+        return stored(source, scratch, "arrow", _as_arrow(source, row_size))
+    return source
+
+
+def _span(group: Any) -> tuple[int, int]:
+    chunks = [group.column(index) for index in range(group.num_columns)] if group.num_rows else []
+    starts = [
+        min(c.dictionary_page_offset or c.data_page_offset, c.data_page_offset) for c in chunks
+    ]
+    ends = [start + c.total_compressed_size for start, c in zip(starts, chunks, strict=True)]
+    return min(starts, default=0), max(ends, default=0)
+
+
+def _columns(parquet: pq.ParquetFile) -> str:
+    schema = parquet.schema_arrow
+    return digest(schema.remove_metadata().serialize().to_pybytes(), features_in(schema))
+
+
+def scan(source: Input, cut: Cut) -> Iterator[Piece]:
+    with source.open() as file, arrow.decoding(source):
+        parquet = _open(file)
+        row_size, groups, columns = _row_size(parquet), _groups(parquet), _columns(parquet)
+    sums = [checksum(source.read(*_span(group))) for group in groups]
+    bounds = [0, *accumulate(group.num_rows for group in groups)]
+    step = cut.step(row_size, 1)
+    for first in range(0, bounds[-1] or 1, step):
+        rows = min(step, bounds[-1] - first)
+        start = int(np.searchsorted(bounds, first, "right")) - 1
+        end = int(np.searchsorted(bounds, first + rows)) if rows else start
+        skip = first - bounds[start]
+        content = digest(columns, sums[start:end], skip, rows)
+        yield Piece(start, end, first, rows, rows * row_size, content, skip=skip)
+
+
+class _Fetched(io.RawIOBase):
+    """A file of which only some ranges are at hand: those whose checksums were compared."""
+
+    def __init__(self, ranges: dict[int, bytes]) -> None:
+        self._ranges, self._starts, self._position = ranges, sorted(ranges), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, 1 << 62)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._starts[int(np.searchsorted(self._starts, self._position, "right")) - 1]
+        data = self._ranges[start][self._position - start : self._position - start + size]
+        self._position += len(data)
+        return data
+
+
+def read(source: Input, piece: Piece) -> Records:
+    with arrow.decoding(source, scanned=True), source.open() as file:
+        parquet = _open(file)
+    groups = range(piece.start, min(piece.end, parquet.num_row_groups))
+    spans = [_span(parquet.metadata.row_group(index)) for index in groups]
+    data = [source.read(*span) for span in spans]
+    if digest(_columns(parquet), [*map(checksum, data)], piece.skip, piece.rows) != piece.checksum:
+        raise source.changed()
+    fetched = _Fetched({start: raw for (start, _), raw in zip(spans, data, strict=True)})
+    kept, at, stop = [], 0, piece.skip + piece.rows
+    with arrow.decoding(source):
+        row_size = piece.size // max(1, piece.rows)
+        for batch in _batches(_open(fetched, parquet.metadata), groups, row_size or 1):
+            if at + len(batch) > piece.skip:
+                kept.append(batch[max(0, piece.skip - at) : stop - at])
+                kept[-1].validate(full=True)
+            if (at := at + len(batch)) >= stop:
+                break
+        if at < stop:
+            raise EOFError("it holds fewer rows than its footer says")
+        return arrow.columns(source, pa.Table.from_batches(kept, parquet.schema_arrow), piece.first)
