@@ -33,7 +33,7 @@ def load(
     manifest = read_manifest(folder, version)
     stamps = read_cache(folder, STAMPS, dict[str, str]) if folder.is_local else None
     try:
-        paths = folder.each(lambda f: _checked(folder, f.shown, stamps or {}), manifest.files)
+        paths = folder.each(lambda f: checked_path(folder, f.shown, stamps or {}), manifest.files)
         return open_dataset(paths, manifest.fingerprint)
     except (FileNotFoundError, DamageError):
         if read_manifest(folder, version).version == manifest.version:
@@ -41,8 +41,10 @@ def load(
     return load(url, version, storage_options=storage_options)  # It was pruned as we read.
 
 
-def _checked(folder: Folder, file: File, stamps: Mapping[str, str]) -> str:
-    local = folder if folder.is_local else temporary_folder()
+def checked_path(
+    folder: Folder, file: File, stamps: Mapping[str, str], downloads: Folder | None = None
+) -> str:
+    local = folder if folder.is_local else downloads or temporary_folder()
     found = local.stat(file.name)
     if found is None and local is not folder:
         local.copy(folder, file.name, file.name)
