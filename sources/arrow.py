@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_chunks.sources.model import Cut, Input, Piece
-from prefect_chunks.sources.records import Columns, Records
+from prefect_chunks.sources.records import Columns
 from prefect_chunks.sources.unpacking import stored
 from prefect_chunks.storage.errors import InexactError, SourceError, StorageError
 from prefect_chunks.storage.folder import Folder
@@ -119,7 +119,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             yield piece()
 
 
-def read(source: Input, piece: Piece) -> Records:
+def read(source: Input, piece: Piece) -> Columns:
     assert source.folder
     with decoding(source, scanned=True):
         with source.open() as file:

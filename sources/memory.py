@@ -32,13 +32,13 @@ def as_input(value: Any) -> Input:
     if not isinstance(value, Iterable):
         raise SourceError(f"A {type(value).__name__} is no source. Give a path, a table or rows.")
     rows = list(value)
-    sample = pickled(_rows(rows[:100], 0))
+    sample = pickled(as_rows(rows[:100], 0))
     return Input(
         "memory", place, sum(map(len, sample)) * len(rows) // max(1, len(sample)), value=rows
     )
 
 
-def _rows(values: list[Any], first: int) -> list[dict[str, Any]]:
+def as_rows(values: list[Any], first: int, place: str = "the source") -> list[dict[str, Any]]:
     if set(map(type, values)) <= {dict}:
         return values
     rows = []
@@ -48,16 +48,14 @@ def _rows(values: list[Any], first: int) -> list[dict[str, Any]]:
         except TypeError:
             row = value
         if not isinstance(row, dict):
-            raise SourceError(
-                f"Item {index} of the source is a {type(value).__name__}, not a dict."
-            )
+            raise SourceError(f"Item {index} of {place} is a {type(value).__name__}, not a dict.")
         rows.append(row)
     return rows
 
 
 def _slice(value: Any, start: int, end: int) -> Any:
     if isinstance(value, list):
-        return _rows(value[start:end], start)
+        return as_rows(value[start:end], start)
     if isinstance(value, range):
         return value[start:end]
     if isinstance(value, pa.Table):

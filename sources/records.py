@@ -30,6 +30,11 @@ class Malformed:
     reason: str
     text: str
 
+    @classmethod
+    def of(cls, reason: str, record: Any) -> "Malformed":
+        """With the start of the record's bytes as its text."""
+        return cls(reason, bytes(record[:1000]).decode(errors="replace"))
+
 
 def pickled(values: Iterable[Any]) -> list[bytes]:
     """Bytes for each value that depend on its content alone, not on which objects it shares."""

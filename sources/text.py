@@ -1,25 +1,35 @@
-"""Text documents: a row a file, with its `path` and its `text`."""
+"""Documents: a row a file, with its `path` and either its `text` or its `bytes`."""
 
 from collections.abc import Iterator
 
-from prefect_chunks.sources.model import Cut, Input, Piece
+from prefect_chunks.sources.model import LARGEST_DOCUMENT, Cut, Input, Piece
 from prefect_chunks.sources.records import Malformed, Parsed, Records, Row
+from prefect_chunks.sources.unpacking import encoding_of, wrong_encoding
+from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.sealed import checksum
 
 
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
+    assert source.folder
+    unpacked = source.layout and source.folder.stat(source.name)
+    if (unpacked.size if unpacked else source.size) > LARGEST_DOCUMENT:
+        raise SourceError(
+            f"{source.place} is larger than the limit of {LARGEST_DOCUMENT >> 20} MB for a "
+            "document. Read it with format='lines', or pass a list of dicts that hold paths."
+        )
     data = source.read()
     yield Piece(0, len(data), 0, 1, len(data), checksum(data), source.label)
 
 
 def read(source: Input, piece: Piece) -> Records:
-    data = source.read_piece(piece)
-    row: Row | Malformed
+    return Parsed.of([_row(source, source.read_piece(piece))], lambda _: source.place)
+
+
+def _row(source: Input, data: bytes) -> Row | Malformed:
+    if source.format == "bytes":
+        return {"path": source.label, "bytes": data}
+    encoding = encoding_of(source, data)
     try:
-        row = {
-            "path": source.label,
-            "text": data.decode(source.options.get("encoding", "utf-8-sig")),
-        }
-    except UnicodeDecodeError as error:
-        row = Malformed(f"{error}; name its encoding with read_options={{'encoding': ...}}", "")
-    return Parsed.of([row], lambda _: source.place)
+        return {"path": source.label, "text": data.decode(encoding).removeprefix("\ufeff")}
+    except UnicodeError:
+        return Malformed.of(f"{wrong_encoding(encoding)}, or pass format='bytes'", data)

@@ -1,0 +1,201 @@
+"""CSV and TSV. `scan` reads every cell, so that a column has one type whatever the cut."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from prefect_chunks.sources import framing
+from prefect_chunks.sources.csv.dialect import Dialect
+from prefect_chunks.sources.csv.header import Header, read_header
+from prefect_chunks.sources.csv.numbers import Evidence, converted, settle
+from prefect_chunks.sources.model import Cut, Input, Piece
+from prefect_chunks.sources.records import Columns, Malformed, Records, Row
+from prefect_chunks.sources.unpacking import wrong_encoding
+from prefect_chunks.storage.arrays import table_of
+from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.sealed import checksum
+from prefect_chunks.storage.tables import to_rows
+
+
+class Layout(msgspec.Struct, array_like=True):
+    """A piece's details. Where a name is empty, the column holds nothing and is left out."""
+
+    delimiter: str
+    quote: str
+    spaced: bool
+    pad: bool
+    names: list[str]
+    kinds: list[str]
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.delimiter.encode(), self.quote.encode(), self.spaced)
+
+
+class Rows(framing.Framed):
+    def __init__(self, data: bytes, spans: framing.Spans, place: str, first: int, layout: Layout):
+        super().__init__(data, spans, place, first)
+        self.layout, self.context = layout, msgspec.json.encode(layout)
+
+    def cells(self) -> tuple[list[pa.Array], dict[int, Malformed]]:
+        """The text of the rows that have the right number of cells, and the others by index."""
+        try:
+            return self._split(self.text()), {}
+        except pa.ArrowInvalid:
+            pass
+        dialect, width, good, ragged = self.layout.dialect, len(self.layout.names), [], {}
+        for index, row in enumerate(map(bytes, self.each())):
+            try:
+                row.decode()
+            except UnicodeDecodeError:
+                raise SourceError(f"{self.place(index)}: {wrong_encoding('utf-8')}.") from None
+            cells = dialect.cells(row)
+            extra = len(cells) - width
+            if extra > 0 and row.endswith(dialect.delimiter * extra):
+                good.append(row[:-extra])
+            elif not extra or (extra < 0 and self.layout.pad):
+                good.append(row + dialect.delimiter * -extra)
+            else:
+                ragged[index] = Malformed.of(_ragged(len(cells), width), row)
+        return self._split(b"\n".join(good)), ragged
+
+    def _split(self, text: Any) -> list[pa.Array]:
+        numbers = list(map(str, range(len(self.layout.names))))
+        if not len(text):
+            return [pa.array([], pa.string()) for _ in numbers]
+        # Arrow would drop a first cell's U+FEFF, and can take a last blank cell for a quoted one.
+        text = self.layout.dialect.unspaced(b"\n%b\n" % text)
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(pa.py_buffer(text)),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(text) + 1, column_names=numbers
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.layout.delimiter,
+                quote_char=self.layout.quote or False,
+                newlines_in_values=True,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(numbers, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+        return [column.combine_chunks() for column in table]
+
+    def _table(self, cells: list[pa.Array]) -> pa.Table:
+        named = zip(self.layout.names, self.layout.kinds, cells, strict=True)
+        arrays = {name: _converted(column, kind) for name, kind, column in named if name}
+        columns = [(pa.field(name, array.type), array) for name, array in arrays.items()]
+        return table_of(columns, len(cells[0]))
+
+    def _tabulate(self) -> pa.Table | None:
+        cells, ragged = self.cells()
+        return None if ragged else self._table(cells)
+
+    def rows(self) -> list[Row | Malformed]:
+        if (table := self.as_table()) is not None:
+            return list(to_rows(table))
+        cells, ragged = self.cells()
+        good = iter(to_rows(self._table(cells)))
+        return [ragged.get(index) or next(good) for index in range(self.count)]
+
+
+def _ragged(cells: int, width: int) -> str:
+    advice = (
+        "read_options={'pad': True} fills short rows"
+        if cells < width
+        else "Quote a cell that holds the delimiter"
+    )
+    return (
+        f"the row has {cells} cell{'s' * (cells > 1)}, but the header has {width}. {advice}; "
+        "if the header is wrong, set 'delimiter' or 'skip_rows' in read_options"
+    )
+
+
+def _converted(cells: pa.Array, kind: str) -> pa.Array:
+    """A kind that ends in `!` was asked for, so a quoted blank is no reason to keep text."""
+    if kind.endswith("!"):
+        cells = pc.utf8_trim_whitespace(cells)
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    return converted(cells, kind.removesuffix("!"))
+
+
+def _asked_kinds(source: Input, names: list[str]) -> dict[int, str]:
+    kinds = {
+        "string": "string",
+        "int64": "int64!",
+        "float64": source.options.get("decimal", ".") + "!",
+    }
+    asked = source.options.get("column_types", {})
+    for name in asked.keys() - set(names):
+        raise SourceError(f"column_types names {name!r}, but {source.place} has only {names}.")
+    return {names.index(name): kinds[kind] for name, kind in asked.items()}
+
+
+def _require_kind(rows: Rows, cells: pa.Array, kind: str, name: str) -> None:
+    try:
+        _converted(cells, kind)
+    except pa.ArrowInvalid as error:
+        raise SourceError(
+            f"{rows.place(0)} or below: column {name!r} does not fit its column_types: {error}."
+        ) from None
+
+
+def _surveyed(
+    source: Input, header: Header, layout: Layout, evidence: list[Evidence]
+) -> Iterator[framing.Block]:
+    """The file's blocks, whose cells are added to the evidence as they pass."""
+    asked = _asked_kinds(source, header.names)
+    for block in framing.blocks(source, header.dialect.frame, header.end):
+        rows = Rows(block.data, block.spans, source.place, block.lines, layout)
+        for index, cells in enumerate(rows.cells()[0]):
+            if index in asked:
+                _require_kind(rows, cells, asked[index], header.names[index])
+            else:
+                evidence[index].add(cells)
+        yield block
+
+
+def scan(source: Input, cut: Cut) -> Iterable[Piece]:
+    header = read_header(source)
+    if not header.names:
+        return []
+    delimiter, quote = header.dialect.delimiter.decode(), header.dialect.quote.decode()
+    layout = Layout(
+        delimiter, quote, header.dialect.spaced, source.options.get("pad", False), header.names, []
+    )
+    marks = source.options.get("decimal", "." if delimiter == "," else ".,")
+    evidence = [Evidence(set(marks)) for _ in header.names]
+    pieces = list(framing.pieces(_surveyed(source, header, layout, evidence), cut))
+    usual_mark = source.options.get("decimal", "," if delimiter == ";" else ".")
+    asked, names = _asked_kinds(source, header.names), []
+    for index, (name, kind) in enumerate(
+        zip(header.names, settle(evidence, usual_mark), strict=True)
+    ):
+        if kind is None:
+            raise SourceError(
+                f"{source.place}, column {name!r}: {evidence[index].example} could be a decimal or "
+                "a whole number with a thousands separator. Name the decimal mark, as in "
+                "read_options={'decimal': ','}. Values written another way then stay text."
+            )
+        layout.kinds.append(asked.get(index, kind))
+        if not name and kind != "null":
+            name = f"column_{index + 1}"
+            while name in header.names:
+                name += "_"
+        names.append(name)
+    details = msgspec.to_builtins(msgspec.structs.replace(layout, names=names))
+    pieces = pieces or [Piece(0, 0, 0, 0, 0, checksum(b""))]
+    return [msgspec.structs.replace(piece, details=list(details)) for piece in pieces]
+
+
+def read(source: Input, piece: Piece) -> Records:
+    data, layout = source.read_piece(piece), msgspec.convert(piece.details, Layout)
+    rows = Rows(data, layout.dialect.frame(data, True), source.place, piece.first, layout)
+    return rows if piece.rows else Columns(rows.as_table(), rows.place)

@@ -1,0 +1,82 @@
+"""Files named `.json`: an array of records, JSON Lines, or objects that each span several lines."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from prefect_chunks.sources import framing, jsonl
+from prefect_chunks.sources.framing import SPACE, BrokenError, Spans
+from prefect_chunks.sources.model import Cut, Input, Piece
+from prefect_chunks.sources.objects import Objects, structure
+from prefect_chunks.sources.records import Records
+
+_HEAD = 1 << 16
+_START = rb"(?:\xef\xbb\xbf)?\s*+"
+_ARRAY = re.compile(_START + rb"\[")
+_OPEN_FIRST_LINE = re.compile(
+    _START + rb"\{[^\n]*+(?<!\})(?<!\}\r)\n(?:[ \t]|\s*+[\"}\]])|" + _START + rb"\{\s*\n"
+)
+_UNCLOSED = (
+    "the file ends before the record or array that starts here. Look for an unclosed quote, or "
+    "copy the file again."
+)
+
+
+def _items(data: bytes, final: bool) -> Spans:
+    """What lies between commas, inside an array."""
+    offsets, marks, depths = structure(data)
+    return _between(data, offsets[(marks == ord(",")) & (depths == 0)], final)
+
+
+def _between(data: bytes, commas: Any, final: bool) -> Spans:
+    return framing.filled(framing.trim(data, framing.split_at(data, commas, final)))
+
+
+def _rest_of_array(data: bytes, final: bool) -> Spans:
+    """`_items`, up to the bracket that closes the array."""
+    offsets, marks, depths = structure(data)
+    commas, closing = offsets[(marks == ord(",")) & (depths == 0)], offsets[depths < 0]
+    if not len(closing):
+        spans = _between(data, commas, False)
+        if final:
+            raise BrokenError(len(data) - len(data[spans.used :].lstrip(SPACE)), _UNCLOSED)
+        return spans
+    end = int(closing[0])
+    if data[end:].strip(SPACE) != b"]":
+        raise BrokenError(
+            end, "the array ends here, but the file does not. Look for a stray bracket or quote."
+        )
+    return _between(data[:end], commas, final)
+
+
+def _objects(data: bytes, final: bool) -> Spans:
+    """Each ends where its brackets close."""
+    offsets, marks, depths = structure(data)
+    for offset in offsets[depths < 0]:
+        raise BrokenError(int(offset), "this bracket closes nothing. Correct the file.")
+    stops = offsets[(depths == 0) & (marks != ord(","))] + 1
+    starts = np.concatenate([[0], stops])
+    used = int(starts[-1])
+    if final and (rest := data[used:].lstrip(SPACE)):
+        raise BrokenError(len(data) - len(rest), _UNCLOSED)
+    return framing.trim(data, Spans(starts[:-1], stops, used), SPACE + b",")
+
+
+def scan(source: Input, cut: Cut) -> Iterator[Piece]:
+    head = source.read(0, _HEAD)
+    if opening := _ARRAY.match(head):
+        shape, blocks = "array", framing.blocks(source, _rest_of_array, opening.end())
+    elif _OPEN_FIRST_LINE.match(head):
+        shape, blocks = "objects", framing.blocks(source, _objects)
+    else:
+        shape, blocks = "lines", framing.blocks(source, jsonl.frame)
+    return (replace(piece, details=shape) for piece in framing.pieces(blocks, cut))
+
+
+def read(source: Input, piece: Piece) -> Records:
+    frame = {"array": _items, "objects": _objects, "lines": jsonl.frame}[piece.details]
+    data = source.read_piece(piece)
+    return Objects(data, frame(data, True), source.place, piece.first)

@@ -1,0 +1,149 @@
+"""JSON objects as rows, whether they came from lines or from an array.
+
+Two parsers give the same values. Arrow's is quick, but guesses: it turns text into dates and
+rounds large integers. So it only ever reads with the schema of a block's first rows, and a block
+that strays from that schema goes through Python objects instead.
+"""
+
+import json
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from prefect_chunks.sources.framing import Framed, octets
+from prefect_chunks.sources.records import Malformed, Row
+from prefect_chunks.sources.unpacking import wrong_encoding
+from prefect_chunks.storage.arrays import EXACT_IN_FLOAT, table_from_rows
+
+DEEPEST = 200
+_SAMPLES = (1, 32)
+_FEWEST_FOR_ARROW = 64
+_decode = msgspec.json.Decoder(dict).decode
+_MARKS = bytes(byte in b'"[]{},' for byte in range(256))
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+
+
+def structure(data: bytes) -> tuple[Any, Any, Any]:
+    """The brackets and commas outside strings: their offsets, their bytes, the depth after each."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    offsets = np.flatnonzero(np.frombuffer(data.translate(_MARKS), bool))
+    marks = octets(data)[offsets]
+    quotes = marks == ord('"')
+    outside = ~(np.logical_xor.accumulate(quotes) | quotes)
+    offsets, marks = offsets[outside], marks[outside]
+    return offsets, marks, np.cumsum(_STEPS[marks], dtype=np.int32)
+
+
+class Objects(Framed):
+    def rows(self) -> list[Row | Malformed]:
+        records, deep = self.each(), self._too_deep()
+        try:
+            if not deep:
+                return list(map(_decode, records))
+        except (ValueError, RecursionError):
+            pass
+        too_deep = f"nested deeper than the limit of {DEEPEST} levels"
+        return [
+            Malformed.of(too_deep, record) if index in deep else _parse(record)
+            for index, record in enumerate(records)
+        ]
+
+    def _too_deep(self) -> set[int]:
+        if not self.count or (self.stops - self.starts).max() <= DEEPEST:
+            return set()
+        low = self.starts[0]
+        opening = (octets(self.data)[low : self.stops[-1]] | 0x20) == ord("{")  # And "[".
+        counts = np.diff(np.searchsorted(np.flatnonzero(opening), self.stops - low), prepend=0)
+        return {
+            int(index)
+            for index in np.flatnonzero(counts > DEEPEST)
+            if structure(self.data[self.starts[index] : self.stops[index]])[2].max(initial=0)
+            > DEEPEST
+        }
+
+    def _tabulate(self) -> pa.Table | None:
+        array = octets(self.data)
+        # With braces at both ends of each, two halves cannot pass for one record.
+        if self.count < _FEWEST_FOR_ARROW or not (
+            (array[self.starts] == ord("{")).all() and (array[self.stops - 1] == ord("}")).all()
+        ):
+            return None
+        text, tried = pa.py_buffer(self.text()), None
+        for count in _SAMPLES:
+            sample: list[Any] = self.slice(0, count).rows()
+            if Malformed in map(type, sample):
+                return None
+            schema = table_from_rows(sample).schema
+            if schema == tried or not len(schema) or not all(_is_plain(f.type) for f in schema):
+                continue
+            table, tried = _read(text, schema), schema
+            if table is not None:
+                exact = len(table) == self.count and all(_is_exact(c.chunk(0)) for c in table)
+                return pa.Table.from_arrays(table.columns, schema=schema) if exact else None
+        return None
+
+
+def _read(text: pa.Buffer, schema: pa.Schema) -> pa.Table | None:
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(text),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    return table.combine_chunks()
+
+
+def _is_plain(kind: pa.DataType, in_list: bool = False) -> bool:
+    if pa.types.is_struct(kind):
+        return len(kind) > 0 and all(_is_plain(field.type, True) for field in kind)
+    if pa.types.is_list(kind):
+        return _is_plain(kind.value_type, True)
+    if pa.types.is_null(kind):
+        return not in_list
+    return kind in (pa.string(), pa.int64(), pa.float64(), pa.bool_())
+
+
+def _is_exact(array: pa.Array) -> bool:
+    """Whether no integer can have been rounded, and no absent key taken for a null."""
+    if pa.types.is_struct(array.type):
+        return all(c.null_count == array.null_count and _is_exact(c) for c in array.flatten())
+    if pa.types.is_list(array.type):
+        return _is_exact(array.flatten())
+    if pa.types.is_floating(array.type):
+        values = pc.drop_null(array).to_numpy()
+        negative_zero = np.signbit(values) & (values == 0)  # Or the integer -0.
+        return bool((np.abs(values) < EXACT_IN_FLOAT).all() and not negative_zero.any())
+    return True
+
+
+def _parse(record: memoryview) -> Row | Malformed:
+    """The standard parser also takes NaN, Infinity and a byte-order mark, and explains itself."""
+    try:
+        row: Row = _decode(record)
+        return row
+    except (ValueError, RecursionError):
+        pass
+    try:
+        row = json.loads(str(record, "utf-8-sig"))
+        json.dumps(row, ensure_ascii=False).encode()
+        if isinstance(row, dict):
+            return row
+        reason = f"a record must be a JSON object, not {type(row).__name__}"
+    except json.JSONDecodeError as error:
+        reason = f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+    except UnicodeDecodeError:
+        reason = wrong_encoding("utf-8")
+    except UnicodeEncodeError:
+        reason = "a string holds half of a surrogate pair, which is not text"
+    except (ValueError, RecursionError) as error:
+        reason = f"not valid JSON: {error}"
+    return Malformed.of(reason, record)
