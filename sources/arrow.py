@@ -30,8 +30,9 @@ def decoding(source: Input, scanned: bool = False) -> Iterator[None]:
     except (pa.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
         if scanned:
             raise source.changed() from None
+        cause = str(error).strip().removesuffix(".")
         raise SourceError(
-            f"{source.place} is not a whole {source.format} file: {str(error).strip().strip('.')}. "
+            f"{source.place} is not a whole {source.format} file: {cause}. "
             "Copy it again, or name its real format with format=."
         ) from None
 

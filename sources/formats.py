@@ -11,7 +11,7 @@ from prefect_chunks.sources.unpacking import plain_copy
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
-_SHARED_MODULES = {"tsv": "csv", "bytes": "text"}
+_SHARED_MODULES = {"jsonl": "json", "tsv": "csv", "bytes": "text"}
 
 
 def _module(source: Input) -> ModuleType:

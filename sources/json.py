@@ -1,4 +1,4 @@
-"""Files named `.json`: an array of records, JSON Lines, or objects that each span several lines."""
+"""JSON records, however a file holds them: a line each, in an array, or one after another."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from prefect_chunks.sources import framing, jsonl
+from prefect_chunks.sources import framing
 from prefect_chunks.sources.framing import SPACE, BrokenError, Spans
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.objects import Objects, structure
@@ -15,7 +15,7 @@ from prefect_chunks.sources.records import Records
 
 _HEAD = 1 << 16
 _START = rb"(?:\xef\xbb\xbf)?\s*+"
-_ARRAY = re.compile(_START + rb"\[")
+_ARRAY = re.compile(_START + rb"\[(?![^\n]*\][ \r]*\n\s*[\[{])")  # Unless it is one line of many.
 _OPEN_FIRST_LINE = re.compile(
     _START + rb"\{[^\n]*+(?<!\})(?<!\}\r)\n(?:[ \t]|\s*+[\"}\]])|" + _START + rb"\{\s*\n"
 )
@@ -25,14 +25,18 @@ _UNCLOSED = (
 )
 
 
+def _lines(data: bytes, final: bool) -> Spans:
+    return _between(data, framing.breaks(data), final)
+
+
 def _items(data: bytes, final: bool) -> Spans:
     """What lies between commas, inside an array."""
     offsets, marks, depths = structure(data)
     return _between(data, offsets[(marks == ord(",")) & (depths == 0)], final)
 
 
-def _between(data: bytes, commas: Any, final: bool) -> Spans:
-    return framing.filled(framing.trim(data, framing.split_at(data, commas, final)))
+def _between(data: bytes, separators: Any, final: bool) -> Spans:
+    return framing.filled(framing.trim(data, framing.split_at(data, separators, final)))
 
 
 def _rest_of_array(data: bytes, final: bool) -> Spans:
@@ -72,11 +76,11 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     elif _OPEN_FIRST_LINE.match(head):
         shape, blocks = "objects", framing.blocks(source, _objects)
     else:
-        shape, blocks = "lines", framing.blocks(source, jsonl.frame)
+        shape, blocks = "lines", framing.blocks(source, _lines)
     return (replace(piece, details=shape) for piece in framing.pieces(blocks, cut))
 
 
 def read(source: Input, piece: Piece) -> Records:
-    frame = {"array": _items, "objects": _objects, "lines": jsonl.frame}[piece.details]
+    frame = {"array": _items, "objects": _objects, "lines": _lines}[piece.details]
     data = source.read_piece(piece)
     return Objects(data, frame(data, True), source.place, piece.first)

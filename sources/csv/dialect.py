@@ -44,9 +44,9 @@ class Dialect:
         array, quotes = framing.octets(data), framing.positions(data, self.quote[0])
         before = array[np.maximum(quotes[::2] - 1, 0)]
         if not among(before, edges + self.quote).all():
-            kept: list[
-                int
-            ] = []  # Inside a bare cell, as in `5" disk`, a quote is just a character.
+            # Inside a bare cell, as in `5" disk`, a quote is just a character.
+            kept: list[int] = []
+            spaced = self.delimiter + b" " if self.spaced else None
             for at in quotes.tolist():
                 opens = not at or data[at - 1] in edges or data[at - 2 : at] == spaced
                 if opens or len(kept) % 2 or kept[-1:] == [at - 1]:
@@ -67,8 +67,18 @@ class Dialect:
             index -= 2
         return int(quotes[index])
 
+    def unspaced(self, data: bytes) -> bytes:
+        """Whole rows, without the spaces that belong to delimiters."""
+        if not self.spaced:
+            return data
+        array, spaces = framing.octets(data), framing.positions(data[:-1], self.delimiter[0]) + 1
+        spaces = spaces[array[spaces] == ord(" ")]
+        if self.quote:
+            spaces = spaces[np.searchsorted(self._quotes(data), spaces) % 2 == 0]
+        return np.delete(array, spaces).tobytes()
+
     def cells(self, row: bytes) -> list[bytes]:
-        quote, delimiter = self.quote, self.delimiter
+        row, quote, delimiter = self.unspaced(row), self.quote, self.delimiter
         if not quote or quote not in row:
             return row.split(delimiter)
         q, d = re.escape(quote), re.escape(delimiter)

@@ -81,7 +81,11 @@ def _best_sample(source: Input, head: bytes, final: bool) -> tuple[_Sample, int]
     present = [d for d in delimiters if d == delimiters[0] or d in head]
     samples = [_sample(head, start, Dialect(d, quote), final) for d in present]
     best = max(samples, key=lambda sample: sample.fit)
-    return best if best.fit[0] else samples[0], start
+    best = best if best.fit[0] else samples[0]
+    later = [cell for row in best.rows for cell in row.cells[1:]]
+    if best.fit[1] and best.rows[0].cells[1] and all(cell[:1] in b" " for cell in later):
+        best = _sample(head, start, Dialect(best.dialect.delimiter, quote, spaced=True), final)
+    return best, start
 
 
 def read_header(source: Input) -> Header:
@@ -112,7 +116,7 @@ def read_header(source: Input) -> Header:
     else:
         try:
             row = sample.rows[0] if "skip_rows" in source.options else _header_row(sample, head)
-            names = [cell.decode() for cell in row.cells]
+            names = [cell.decode().strip() for cell in row.cells]
         except framing.BrokenError as error:
             raise refuse(error.offset, error.reason) from None
         except UnicodeDecodeError:
@@ -146,12 +150,17 @@ def _header_row(sample: _Sample, head: bytes) -> _Row:
         and not _has_gap(rows[index - 1], header, head)
         and (any(numbers) or any(cell.startswith(b" ") for cell in header.cells))
     )
-    if doubtful or (numbers and all(numbers) and not counted):
+    below = rows[min(index + 1, len(rows) - 1)]
+    grouped = header.filled < width - 1 == below.filled - 1 and not any(
+        map(_NUMBER.fullmatch, below.cells)
+    )
+    if doubtful or grouped or (numbers and all(numbers) and not counted):
         above = framing.count_lines(head, 0, header.start)
         raise framing.BrokenError(
             header.start,
             "cannot tell whether this row is the header. If it is, pass "
-            f"read_options={{'skip_rows': {above}}}. If the file has none, pass 'column_names'; "
+            f"read_options={{'skip_rows': {above}}}. If it is further down, skip more. "
+            "If the file has none, pass 'column_names'; "
             "if it has one column, pass a 'delimiter' that it does not contain.",
         )
     return header
