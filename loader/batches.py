@@ -1,0 +1,130 @@
+"""From gathered columns to batches.
+
+A column's form is settled by the whole dataset, never by the rows that happen to share a batch. So
+it is the same in every batch and on every rank, in an empty batch too.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from prefect_chunks.loader.gather import Column, Rows, packed
+from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.schemas import family, is_list
+from prefect_chunks.storage.tables import to_python
+
+PADDING = "_padding"
+Cutter = Callable[[int, int], Any]
+"""Gives the batch, or one column of it, between two rows of a window."""
+
+
+def _is_dense(column: Column) -> bool:
+    """Whether the column fits one NumPy array: numbers, in lists of one length, with no null."""
+    if column.has_nulls:
+        return False
+    if column.length is not None:
+        return _is_dense(column.children[0])
+    return family(column.storage) in ("integer", "floating", "bool")
+
+
+def _is_ragged(column: Column) -> bool:
+    return is_list(column.storage) and not column.has_nulls and _is_dense(column.children[0])
+
+
+def _storage(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def _dense(column: Column, array: pa.Array) -> Any:
+    """A writable view of a gathered array, which `to_numpy` would not give."""
+    array, kind = _storage(array), column.storage
+    if column.length is not None:
+        items = _dense(column.children[0], array.values)
+        return items.reshape(len(array), column.length, *items.shape[1:])
+    data = array.buffers()[1] or bytearray()
+    if types.is_boolean(kind):
+        return np.unpackbits(np.frombuffer(data, "B"), None, len(array), "little").view(bool)
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return np.frombuffer(data, f"{letter}{kind.byte_width}", len(array))
+
+
+def _column(column: Column, array: pa.Array, torch: Any) -> Cutter:
+    if _is_dense(column):
+        dense = _dense(column, array)
+        return (lambda a, b: torch.from_numpy(dense[a:b])) if torch else (lambda a, b: dense[a:b])
+    if not len(array):
+        return lambda a, b: []
+    if not _is_ragged(column):
+        values = to_python(array)
+        return lambda a, b: values[a:b]
+    items = _dense(column.children[0], _storage(array).values)
+    ends = np.from_dlpack(_storage(array).offsets).tolist()
+    if not torch:
+        return lambda a, b: [items[low:high] for low, high in pairwise(ends[a : b + 1])]
+
+    def tensors(a: int, b: int) -> list[Any]:
+        # One storage a batch is what a worker process can hand over quickly.
+        sizes = [high - low for low, high in pairwise(ends[a : b + 1])]
+        return list(torch.from_numpy(items[ends[a] : ends[b]]).split(sizes)) if sizes else []
+
+    return tensors
+
+
+def _numpy(
+    schema: pa.Schema, columns: Sequence[Column], arrays: Sequence[pa.Array], torch: Any = None
+) -> Cutter:
+    cutters = [
+        (name, _column(column, array, torch))
+        for name, column, array in zip(schema.names, columns, arrays, strict=True)
+    ]
+    return lambda a, b: {name: cut(a, b) for name, cut in cutters}
+
+
+def _torch(schema: pa.Schema, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> Cutter:
+    import torch
+
+    return _numpy(schema, columns, arrays, torch)
+
+
+def _arrow(schema: pa.Schema, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> Cutter:
+    window = pa.RecordBatch.from_arrays(arrays, schema=schema)
+    # A copy, because a slice would be pickled with the whole window.
+    return lambda a, b: pa.Table.from_batches([pa.concat_batches([window.slice(a, b - a)])])
+
+
+def _pandas(schema: pa.Schema, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> Cutter:
+    import pandas as pd
+
+    def series(column: Column, array: pa.Array) -> Any:
+        kind = column.kind
+        if column.has_nulls and family(kind) in ("integer", "bool"):  # Floats would round them.
+            return array.to_pandas(types_mapper=pd.ArrowDtype)
+        if types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+            return pd.Series(list(_column(column, array, None)(0, len(array))), dtype=object)
+        return array.to_pandas()
+
+    window = pd.DataFrame(dict(zip(schema.names, map(series, columns, arrays), strict=True)))
+    return lambda a, b: window.iloc[a:b].reset_index(drop=True)
+
+
+FORMATS = {"numpy": _numpy, "torch": _torch, "pandas": _pandas, "arrow": _arrow}
+
+
+def window(rows: Rows, indices: Any, padding: Any, batch_format: str) -> Cutter:
+    """Gather the rows of several batches at once. `padding` is a mask to add, or None."""
+    schema, columns, arrays = rows.schema, rows.columns, rows.take(indices)
+    if padding is not None:
+        if PADDING in schema.names:
+            raise UsageError(
+                f"last_batch='pad' adds a column {PADDING!r}, which the source has already. "
+                "Leave it out with columns=."
+            )
+        schema = schema.append(pa.field(PADDING, pa.bool_()))
+        columns = [*columns, Column(pa.bool_(), [], None)]
+        arrays.append(pa.Array.from_buffers(pa.bool_(), len(padding), [None, packed(padding)]))
+    cutter: Cutter = FORMATS[batch_format](schema, columns, arrays)
+    return cutter

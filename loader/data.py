@@ -1,0 +1,207 @@
+"""Opening a loader's sources. Once open, the rows never change, whatever happens to the sources."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+
+from prefect_chunks.loader import convert
+from prefect_chunks.loader.cache import Cache, Entry, Need
+from prefect_chunks.loader.gather import Rows
+from prefect_chunks.sources.listing import is_paths, list_inputs
+from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
+from prefect_chunks.storage.folder import Folder, Url, open_folder
+from prefect_chunks.storage.loading import checked_path
+from prefect_chunks.storage.parts import inspect_part
+from prefect_chunks.storage.schemas import Joiner, read_schema
+from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.tables import as_table, conform, with_ranges
+from prefect_chunks.storage.versions import STAMPS, File, read_cache, read_manifest
+
+
+@dataclass
+class Block:
+    """Consecutive rows: the path of a local Arrow stream, or an Arrow table or `Dataset`."""
+
+    held: Any
+    label: str
+
+    def table(self) -> pa.Table:
+        if not isinstance(self.held, str):
+            return self.held if isinstance(self.held, pa.Table) else as_table(self.held)
+        try:
+            with pa.memory_map(self.held) as file:
+                data = file.read_buffer()
+        except FileNotFoundError:
+            raise NotPublishedError(
+                f"{self.held} was deleted after the loader opened {self.label}, and this process "
+                "needs to open it again. Raise keep_versions, or start workers with 'fork'."
+            ) from None
+        read_schema(pa.ipc.read_message(data).serialize().to_pybytes())  # Registers its types.
+        return pa.ipc.open_stream(data).read_all()
+
+
+@dataclass
+class Data:
+    """Open sources. Pickling this carries the names of files, not their rows."""
+
+    sources: list[list[Block]] = field(default_factory=list)
+    contents: list[str] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """Of the published datasets among the sources, in order."""
+    sizes: tuple[int, ...] = ()
+    schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.contents)[:16]
+
+    @cached_property
+    def rows(self) -> Rows:
+        tables = [block.table() for blocks in self.sources for block in blocks]
+        return Rows([conform(table, self.schema) for table in tables if len(table)], self.schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "rows"}
+
+
+def sources_in(source: Any) -> list[Any]:
+    """A list of paths, tables or lists is several sources. Any other list holds rows."""
+
+    def is_source(entry: Any) -> bool:
+        return isinstance(entry, str | os.PathLike | range | list) or hasattr(entry, "shape")
+
+    several = isinstance(source, list | tuple) and source and all(map(is_source, source))
+    return list(source) if several else [source]
+
+
+def _leaves(source: Any) -> list[Any]:
+    entries = sources_in(source)
+    return entries if entries[0] is source else [x for entry in entries for x in _leaves(entry)]
+
+
+@dataclass
+class Opener:
+    """What the user said about the data. It can be opened again at other versions."""
+
+    sources: list[Any]
+    columns: Sequence[str] | None
+    format: str | None
+    read_options: Mapping[str, Any] | None
+    storage_options: Mapping[str, Any] | None = field(repr=False)
+    cache: Cache
+
+    def open(self, versions: Sequence[int] = ()) -> Data:
+        """Open each published dataset at the next of `versions`, or else at its current one."""
+        data, wanted = Data(), iter(versions)
+        for source in self.sources:
+            blocks: list[Block] = []
+            for kind, entries in groupby(_leaves(source), self._kind):
+                if kind == "files":
+                    blocks += self._cached(self._inputs(list(entries)), data)
+                    continue
+                for entry in entries:
+                    if kind == "published":
+                        blocks += self._published(entry, next(wanted, None), data)
+                    else:
+                        blocks += self._in_memory(self._inputs(entry)[0], data)
+            data.sources.append(blocks)
+        self._unify(data)
+        return data
+
+    def _kind(self, entry: Any) -> str:
+        if not is_paths(entry):
+            return "memory"
+        folder = open_folder(entry, self.storage_options)
+        if folder.is_local and not os.path.isdir(folder.url):
+            return "files"
+        plain = folder.url.startswith("http") or "*" in folder.url
+        return "files" if plain or not folder.sub("_versions").list() else "published"
+
+    def _inputs(self, source: Any) -> list[Input]:
+        return list_inputs(
+            source,
+            format=self.format,
+            read_options=self.read_options,
+            storage_options=self.storage_options,
+            exclude=[self.cache.folder.url],
+        )
+
+    def _blocks(self, needs: Sequence[Need], data: Data) -> Iterator[Block]:
+        for entry, need in zip(self.cache.entries(needs), needs, strict=True):
+            data.contents += entry.contents
+            yield from (Block(self.cache.folder.path(name), need.label) for name in entry.names)
+
+    def _cached(self, inputs: Sequence[Input], data: Data) -> Iterator[Block]:
+        return self._blocks(convert.needs(inputs, self.cache), data)
+
+    def _in_memory(self, source: Input, data: Data) -> Iterator[Block]:
+        value = source.value
+        # A `Dataset` after `shuffle` or `select` may hold its rows in another order than its table.
+        is_arrow = isinstance(value, pa.Table) or getattr(value, "_indices", True) is None
+        if not is_arrow and source.size > convert.FILE_BYTES:
+            yield from self._cached([source], data)
+            return
+        pieces = convert.pieces_of(source)
+        data.contents += convert.contents(pieces)
+        yield Block(value if is_arrow else convert.table_of_pieces(pieces), source.place)
+
+    def _published(self, url: Url, version: int | None, data: Data) -> Iterator[Block]:
+        folder = open_folder(url, self.storage_options)
+        manifest = read_manifest(folder, version)
+        files, label = [file.shown for file in manifest.files], str(folder)
+        data.contents.append(manifest.fingerprint)
+        data.versions.append(manifest.version)
+        if folder.is_local:
+            stamps = read_cache(folder, STAMPS, dict[str, str]) or {}
+            return (Block(checked_path(folder, file, stamps), label) for file in files)
+
+        def download(file: File, scratch: Folder) -> Entry:
+            if not inspect_part(self.cache.folder, file.name, file.part).intact:
+                self.cache.folder.delete([file.name])
+                checked_path(folder, file, {}, self.cache.folder)
+            return Entry([file.name])
+
+        return self._blocks(
+            [Need(digest(f.name), label, partial(download, f)) for f in files], data
+        )
+
+    def _unify(self, data: Data) -> None:
+        """Choose the columns, and give every block the one schema that holds all their values."""
+        blocks = [block for own in data.sources for block in own]
+        tables = [block.table() for block in blocks]
+        lengths = map(len, tables)
+        data.sizes = tuple(sum(next(lengths) for _ in own) for own in data.sources)
+        present = list(dict.fromkeys(name for table in tables for name in table.column_names))
+        names = present if self.columns is None else list(self.columns)
+        if not sum(data.sizes) or not present:
+            where = blocks[0].label if blocks else "The source"
+            raise SourceError(f"{where} holds no rows, so there is nothing to deliver.")
+        if not names or len(set(names) & set(present)) < len(names):
+            raise UsageError(f"columns={names} must name some of {present}, each once.")
+        tables = [table.select([n for n in names if n in table.schema.names]) for table in tables]
+        joiner, differ = Joiner(), any(table.schema != tables[0].schema for table in tables)
+        for block, table in zip(blocks, tables, strict=True):
+            noted = isinstance(block.held, str) or not differ
+            joiner.add((table if noted else with_ranges(table)).schema, block.label)
+        joined = joiner.schema
+        data.schema = schema = pa.schema(map(joined.field, names), joined.metadata)
+        for index, (block, table) in enumerate(zip(blocks, tables, strict=True)):
+            if isinstance(block.held, str) and len(table) and table.schema != schema:
+                block.held = self._widened(block, table, schema)
+                tables[index] = block.table()
+        data.rows = Rows([conform(table, schema) for table in tables if len(table)], schema)
+
+    def _widened(self, block: Block, table: pa.Table, schema: pa.Schema) -> str:
+        """A copy in the cache, because widening in memory would grow with the dataset."""
+        key = digest(os.path.basename(block.held), schema.serialize().to_pybytes())
+        batches = (conform(pa.table(batch), schema) for batch in table.to_batches())
+        need = Need(
+            key, block.label, lambda _: Entry([self.cache.store(key, lambda: (schema, batches))])
+        )
+        return self.cache.folder.path(self.cache.entries([need])[0].names[0])
