@@ -27,10 +27,10 @@ def decoding(source: Input, scanned: bool = False) -> Iterator[None]:
         raise
     except InexactError as error:
         raise SourceError(f"{source.place}: {error}") from None
-    except (pa.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, EOFError, MemoryError, UnicodeDecodeError) as error:
         if scanned:
             raise source.changed() from None
-        cause = str(error).strip().removesuffix(".")
+        cause = str(error).strip().removesuffix(".") or "a block claims more than fits in memory"
         raise SourceError(
             f"{source.place} is not a whole {source.format} file: {cause}. "
             "Copy it again, or name its real format with format=."

@@ -146,7 +146,7 @@ def blocks(source: Input, frame: Frame, start: int = 0, unit: str = "line") -> I
 def _require_small(data: bytes, spans: Spans) -> None:
     starts, stops = np.append(spans.starts, spans.used), np.append(spans.stops, len(data))
     for start in starts[stops - starts > LARGEST_RECORD]:
-        raise too_long(int(start))
+        raise too_long(len(data) - len(data[start:].lstrip(SPACE)))
 
 
 def too_long(offset: int) -> BrokenError:

@@ -10,15 +10,13 @@ from msgspec.structs import replace
 from prefect_chunks.sources import framing
 from prefect_chunks.sources.framing import SPACE, BrokenError, Spans
 from prefect_chunks.sources.model import Cut, Input, Piece
-from prefect_chunks.sources.objects import Objects, structure
+from prefect_chunks.sources.objects import Objects, outline
 from prefect_chunks.sources.records import Records
 
 _HEAD = 1 << 16
 _START = rb"(?:\xef\xbb\xbf)?\s*+"
 _ARRAY = re.compile(_START + rb"\[(?![^\n]*\][ \r]*\n\s*[\[{])")  # Unless it is one line of many.
-_OPEN_FIRST_LINE = re.compile(
-    _START + rb"\{[^\n]*+(?<!\})(?<!\}\r)\n(?:[ \t]|\s*+[\"}\]])|" + _START + rb"\{\s*\n"
-)
+_OPEN_FIRST_LINE = re.compile(_START + rb'\{[^\n]*+(?<!\})(?<!\}\r)\n[\r\n]*+[ \t"}\]]')
 _UNCLOSED = (
     "the file ends before the record or array that starts here. Look for an unclosed quote, or "
     "copy the file again."
@@ -31,7 +29,7 @@ def _lines(data: bytes, final: bool) -> Spans:
 
 def _items(data: bytes, final: bool) -> Spans:
     """What lies between commas, inside an array."""
-    offsets, marks, depths = structure(data)
+    offsets, marks, depths, _ = outline(data)
     return _between(data, offsets[(marks == ord(",")) & (depths == 0)], final)
 
 
@@ -41,7 +39,7 @@ def _between(data: bytes, separators: Any, final: bool) -> Spans:
 
 def _rest_of_array(data: bytes, final: bool) -> Spans:
     """`_items`, up to the bracket that closes the array."""
-    offsets, marks, depths = structure(data)
+    offsets, marks, depths, _ = outline(data)
     commas, closing = offsets[(marks == ord(",")) & (depths == 0)], offsets[depths < 0]
     if not len(closing):
         spans = _between(data, commas, False)
@@ -58,7 +56,7 @@ def _rest_of_array(data: bytes, final: bool) -> Spans:
 
 def _objects(data: bytes, final: bool) -> Spans:
     """Each ends where its brackets close."""
-    offsets, marks, depths = structure(data)
+    offsets, marks, depths, _ = outline(data)
     for offset in offsets[depths < 0]:
         raise BrokenError(int(offset), "this bracket closes nothing. Correct the file.")
     stops = offsets[(depths == 0) & (marks != ord(","))] + 1

@@ -6,7 +6,7 @@ that strays from that schema goes through Python objects instead.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ from prefect_chunks.sources.unpacking import wrong_encoding
 from prefect_chunks.storage.arrays import EXACT_IN_FLOAT, table_from_rows
 
 DEEPEST = 200
+_WINDOW = 2 << 20
 _SAMPLES = (1, 32)
 _FEWEST_FOR_ARROW = 64
 _decode = msgspec.json.Decoder(dict).decode
@@ -28,16 +29,34 @@ _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 
-def structure(data: bytes) -> tuple[Any, Any, Any]:
-    """The brackets and commas outside strings: their offsets, their bytes, the depth after each."""
+class Outline(NamedTuple):
+    """The commas and closing brackets that lie outside every string and every record."""
+
+    offsets: Any
+    marks: Any
+    depths: Any
+    """After each: 0, or less past a bracket that closes something opened before the data."""
+    deepest: int
+
+
+def outline(data: bytes) -> Outline:
     if b"\\" in data:
         data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    offsets = np.flatnonzero(np.frombuffer(data.translate(_MARKS), bool))
-    marks = octets(data)[offsets]
-    quotes = marks == ord('"')
-    outside = ~(np.logical_xor.accumulate(quotes) | quotes)
-    offsets, marks = offsets[outside], marks[outside]
-    return offsets, marks, np.cumsum(_STEPS[marks], dtype=np.int32)
+    found, quoted, depth, deepest = [], False, 0, 0
+    for start in range(0, len(data) or 1, _WINDOW):
+        window = data[start : start + _WINDOW]
+        offsets = np.flatnonzero(np.frombuffer(window.translate(_MARKS), bool))
+        marks = octets(window)[offsets]
+        quotes = marks == ord('"')
+        outside = ~((np.logical_xor.accumulate(quotes) ^ quoted) | quotes)
+        offsets, marks = offsets[outside], marks[outside]
+        depths = np.cumsum(_STEPS[marks], dtype=np.int32) + depth
+        outer = depths <= 0
+        found.append((offsets[outer] + start, marks[outer], depths[outer]))
+        quoted ^= bool(np.count_nonzero(quotes) % 2)
+        depth, deepest = depths[-1] if len(depths) else depth, depths.max(initial=deepest)
+    offsets, marks, depths = map(np.concatenate, zip(*found, strict=True))
+    return Outline(offsets, marks, depths, int(deepest))
 
 
 class Objects(Framed):
@@ -63,8 +82,7 @@ class Objects(Framed):
         return {
             int(index)
             for index in np.flatnonzero(counts > DEEPEST)
-            if structure(self.data[self.starts[index] : self.stops[index]])[2].max(initial=0)
-            > DEEPEST
+            if outline(self.data[self.starts[index] : self.stops[index]]).deepest > DEEPEST
         }
 
     def _tabulate(self) -> pa.Table | None:

@@ -88,7 +88,10 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     with source.open() as file, arrow.decoding(source):
         parquet = _open(file)
         row_size, groups, columns = _row_size(parquet), _groups(parquet), _columns(parquet)
-    sums = [checksum(source.read(*_span(group))) for group in groups]
+        spans, size = list(map(_span, groups)), file.seek(0, io.SEEK_END)
+        if not all(0 <= start <= end <= size for start, end in spans):
+            raise EOFError("its footer points outside it")
+    sums = [checksum(source.read(*span)) for span in spans]
     bounds = [0, *accumulate(group.num_rows for group in groups)]
     step = cut.step(row_size, 1)
     for first in range(0, bounds[-1] or 1, step):

@@ -6,6 +6,7 @@ its neighbours first, so they cannot change it.
 
 import pickle
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,11 +17,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prefect_chunks.storage.arrays import table_from_rows, table_of
+from prefect_chunks.storage.arrays import items_of, table_from_rows, table_of
 from prefect_chunks.storage.notes import feature_of
+from prefect_chunks.storage.schemas import is_list
 from prefect_chunks.storage.tables import concat, take, to_rows
 
 Row = dict[str, Any]
+_OFFSETS = {pa.string(): "i4", pa.binary(): "i4", pa.large_string(): "i8", pa.large_binary(): "i8"}
 
 
 @dataclass(frozen=True)
@@ -140,13 +143,51 @@ class Columns(Records):
     def key(self) -> bytes:
         columns = [(field.name, str(field.type), feature_of(field)) for field in self.schema]
         hasher = xxhash.xxh3_128(repr((self.count, columns)).encode())
-        for start in range(0, self.count if columns else 0, 1000):
-            # A slice would carry bytes of its neighbours, so each column is copied first.
-            for column in self.table.slice(start, 1000).columns:
-                whole = column.nbytes < 1 << 30
-                for array in [pa.concat_arrays(column.chunks)] if whole else column.chunks:
-                    hasher.update(pa.record_batch([array], ["_"]).serialize())
+        for column in self.table.columns:
+            streams: _Streams = defaultdict(xxhash.xxh3_128)
+            for chunk in column.chunks:
+                _hash_values(chunk, "", streams)
+            hasher.update(b"".join(streams[name].digest() for name in sorted(streams)))
         return hasher.digest()
+
+
+_Streams = defaultdict[str, xxhash.xxh3_128]
+
+
+def _hash_values(array: pa.Array, path: str, streams: _Streams) -> None:
+    """Feed nulls, lengths and values to a hash each, so that Arrow's layout leaves no trace."""
+    if not len(array):
+        return
+    if array.null_count:
+        streams[f"{path}?"].update(array.is_null().to_numpy(zero_copy_only=False))
+        array = array.drop_null() if array.null_count < len(array) else array[:0]
+    else:
+        streams[f"{path}?"].update(bytes(len(array)))
+    _hash_present(array, path, streams)
+
+
+def _hash_present(array: pa.Array, path: str, streams: _Streams) -> None:
+    kind, start, stop = array.type, array.offset, array.offset + len(array)
+    if not len(array):
+        return
+    if isinstance(array, pa.ExtensionArray):
+        _hash_present(array.storage, path, streams)
+    elif pa.types.is_struct(kind):
+        for index, child in enumerate(array.flatten()):
+            _hash_values(child, f"{path}.{index}", streams)
+    elif is_list(kind):
+        streams[f"{path}#"].update(array.value_lengths().to_numpy())
+        _hash_values(items_of(array), f"{path}[]", streams)
+    elif kind in _OFFSETS:
+        offsets = np.frombuffer(array.buffers()[1], _OFFSETS[kind], stop + 1)[start:]
+        streams[f"{path}#"].update(np.diff(offsets).data)
+        streams[path].update((array.buffers()[2] or b"")[offsets[0] : offsets[-1]])
+    elif kind.num_buffers == 2 and not kind.num_fields and kind.bit_width >= 8:
+        streams[path].update(array.buffers()[1][start * kind.byte_width : stop * kind.byte_width])
+    elif pa.types.is_boolean(kind):
+        streams[path].update(array.to_numpy(zero_copy_only=False))
+    else:
+        streams[path].update(b"".join(pickled(array.to_pylist())))
 
 
 def table_of_records(

@@ -65,7 +65,7 @@ def to_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
     try:
         if not isinstance(name, str):
             raise TypeError("column names must be text")
-        values = values if isinstance(values, list | np.ndarray) else plain(values)
+        values = values if type(values) in (list, np.ndarray) else plain(values)
         if isinstance(values, np.ndarray):
             array = _from_numpy(values, "", notes, 0)
         else:
@@ -86,8 +86,12 @@ def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
         return _from_objects(values, kinds, path, notes, depth)
     if kinds == {int, float} and all(abs(v) <= EXACT_IN_FLOAT for v in values if type(v) is int):
         return pa.array(values, pa.float64())
+    if np.ndarray in kinds and any(type(v) is np.ndarray and not v.ndim for v in values):
+        return _build([v[()] if type(v) is np.ndarray else v for v in values], path, notes, depth)
     if kinds == {list, np.ndarray}:
         values, kinds = [v if v is None else list(v) for v in values], {list}
+    if kinds == {int, Decimal}:
+        values, kinds = [v if v is None else Decimal(v) for v in values], {Decimal}
     if len(kinds) > 1:
         notes.add((MIXED, path))
         return json_array(values)
@@ -115,7 +119,7 @@ def _from_objects(
     values: list[Any], kinds: set[type], path: str, notes: Notes, depth: int
 ) -> pa.Array:
     kind = next(iter(kinds))
-    if len(kinds) == 1 and issubclass(kind, np.number):
+    if len(kinds) == 1 and issubclass(kind, np.number) and not issubclass(kind, np.timedelta64):
         return pa.array(values, pa.from_numpy_dtype(kind))
     if all(issubclass(k, dt.datetime) for k in kinds) and all(v == v for v in values):
         return _timestamps(
@@ -126,7 +130,10 @@ def _from_objects(
         return pa.array(values, pa.duration("ns" if exact else "us"))
     if any(k.__module__.startswith("PIL.") for k in kinds):
         notes.add((_IMAGE, path))
-    return _build([plain(value) for value in values], path, notes, depth)
+    simpler = [plain(value) for value in values]
+    if set(map(type, simpler)) - {_NONE} == kinds:
+        raise TypeError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
+    return _build(simpler, path, notes, depth)
 
 
 def _integers(values: list[int | None]) -> pa.Array:
@@ -173,8 +180,6 @@ def _structs(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array
 
 def _lists(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     present = [value for value in values if value is not None]
-    if type(present[0]) is np.ndarray and any(v.ndim == 0 for v in present):
-        return _build([v[()] if v is not None else v for v in values], path, notes, depth)
     if type(present[0]) is np.ndarray and len({(v.dtype, v.shape[1:]) for v in present}) == 1:
         items = _from_numpy(np.concatenate(present), f"{path}[]", notes, depth)
     else:
@@ -186,6 +191,11 @@ def _lists(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
 def list_array(offsets: Any, items: pa.Array, mask: pa.Array | None = None) -> pa.Array:
     kind = pa.ListArray if len(items) < 2**31 else pa.LargeListArray
     return kind.from_arrays(offsets, items, mask=mask)
+
+
+def items_of(lists: pa.Array) -> pa.Array:
+    """The items of all lists. `flatten` alone fails where there are none and they would be JSON."""
+    return lists.flatten() if lists.value_lengths().sum().as_py() else lists.values[:0]
 
 
 def _from_numpy(array: Any, path: str, notes: Notes, depth: int) -> pa.Array:
@@ -211,7 +221,9 @@ def plain(value: Any) -> Any:
     if kind.__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, np.datetime64 | np.timedelta64):
-        return pa.array(np.array([value]))[0].as_py()
+        coarse = np.datetime_data(value.dtype)[0] in ("h", "m")  # Units that Arrow lacks.
+        array = np.array([value], f"{value.dtype.kind}8[s]" if coarse else None)
+        return pa.array(array)[0].as_py()
     if isinstance(value, dt.datetime | dt.timedelta):
         return value
     if dataclasses.is_dataclass(kind):

@@ -13,6 +13,7 @@ from prefect_chunks.storage.arrays import (
     EXACT_IN_FLOAT,
     HUGE_INTEGER,
     JSON,
+    items_of,
     json_array,
     table_of,
     to_column,
@@ -124,20 +125,32 @@ def _convert(array: pa.Array, kind: pa.DataType, path: str, notes: Notes) -> pa.
         ]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=mask)
     if is_list(kind):
-        if types.is_map(array.type):
-            array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
-            names = ["key", "value"]
-            items = pa.StructArray.from_arrays(array.flatten().flatten(), names)
-        else:
-            items = array.flatten()
-        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-        items = _convert(items, kind.value_type, f"{path}[]", notes)
-        builder = pa.LargeListArray if types.is_large_list(kind) else pa.ListArray
-        return builder.from_arrays(offsets, items, mask=mask).cast(kind)
+        return _convert_lists(array, kind, mask, path, notes)
     if types.is_integer(array.type) and types.is_floating(kind):
         return array.cast(pa.float64()).cast(kind)
     return array.cast(kind)
+
+
+def _convert_lists(
+    array: pa.Array, kind: pa.DataType, mask: pa.Array | None, path: str, notes: Notes
+) -> pa.Array:
+    """Built by hand, because Arrow's own cast corrupts lists that hold nulls of no type."""
+    if types.is_map(array.type):
+        pairs = pa.StructArray.from_arrays(array.values.flatten(), ["key", "value"])
+        array = pa.ListArray.from_arrays(array.offsets, pairs)
+    lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+    items = _convert(items_of(array), kind.value_type, f"{path}[]", notes)
+    if not types.is_fixed_size_list(kind):
+        builder = pa.LargeListArray if types.is_large_list(kind) else pa.ListArray
+        offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        return builder.from_arrays(offsets, items, kind, mask=mask)
+    present = array.is_valid().to_numpy(zero_copy_only=False)
+    if (lengths[present] != kind.list_size).any():
+        raise ValueError(f"a list does not have {kind.list_size} items")
+    if mask is not None:  # A null list takes as many slots as any other.
+        slots = np.repeat(present, kind.list_size)
+        items = items.take(pa.array(np.cumsum(slots) - 1, mask=~slots))
+    return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=mask)
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
@@ -167,7 +180,8 @@ def _note_ranges(column: pa.ChunkedArray, path: str, notes: Notes) -> None:
         for name, child in zip(column.type.names, column.flatten(), strict=True):
             _note_ranges(child, f"{path}.{name}", notes)
     elif is_list(column.type):
-        _note_ranges(pc.list_flatten(column), f"{path}[]", notes)
+        items = pa.chunked_array(list(map(items_of, column.chunks)), column.type.value_type)
+        _note_ranges(items, f"{path}[]", notes)
     elif types.is_integer(column.type):
         low, high = (bound or 0 for bound in pc.min_max(column).as_py().values())
         if low < 0:

@@ -1,9 +1,12 @@
 """Reading a source the way the planner and its workers do, for the tests of formats."""
 
+import os
 import pickle
 import tempfile
 
 import msgspec
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.listing import list_inputs
@@ -11,6 +14,55 @@ from prefect_chunks.sources.model import Cut, Piece
 from prefect_chunks.sources.records import table_of_records
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.tables import to_python
+
+QUICK = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 60)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+TEXT = st.text('a1 ,;"\\{}[]\n\r\t#é\u2028\ufeff\0😀', max_size=6)
+SCALARS = [
+    st.none(),
+    st.booleans(),
+    st.integers(-5, 5),
+    st.sampled_from([2**53 + 1, -(2**53) - 1, 2**63 + 1, -(2**63) - 1, 2**64, 10**40]),
+    st.floats(allow_nan=False, allow_infinity=False),
+    TEXT | st.sampled_from(["2023-05-06T07:08:09-03:00", "2023-05-06", "007", "NaN"]),
+]
+KEYS = st.sampled_from(["a", "b", "c"])
+JSON_VALUES = st.recursive(
+    st.one_of(SCALARS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+# Values that share a shape, as a real column's do. Wholly random ones would all be kept as JSON.
+SHAPES = st.recursive(
+    st.lists(st.sampled_from(SCALARS), min_size=1, max_size=2).map(st.one_of),
+    lambda inner: (
+        inner.map(lambda items: st.lists(items, max_size=3))
+        | inner.map(lambda values: st.none() | values)
+        | st.dictionaries(KEYS, inner).map(st.fixed_dictionaries)
+        | st.dictionaries(KEYS, inner).map(lambda own: st.fixed_dictionaries({}, optional=own))
+    ),
+    max_leaves=4,
+)
+
+
+def json_rows(min_size=0):
+    shaped = st.dictionaries(KEYS, SHAPES, min_size=1).map(st.fixed_dictionaries)
+    row = shaped | st.just(st.dictionaries(KEYS, JSON_VALUES))
+    return row.flatmap(lambda rows: st.lists(rows, min_size=min_size, max_size=8))
+
+
+def same(found, expected):
+    """Equal, except that an absent key may have become a null, and that True is not 1."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        return all(same(found.get(key), expected.get(key)) for key in {*found, *expected})
+    if isinstance(found, list) and isinstance(expected, list):
+        return len(found) == len(expected) and all(map(same, found, expected))
+    return found == expected and isinstance(found, bool) == isinstance(expected, bool)
 
 
 def planned(source, scratch, cut=None, **options):

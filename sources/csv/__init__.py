@@ -1,5 +1,6 @@
 """CSV and TSV. `scan` reads every cell, so that a column has one type whatever the cut."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -138,13 +139,22 @@ def _asked_kinds(source: Input, names: list[str]) -> dict[int, str]:
     return {names.index(name): kinds[kind] for name, kind in asked.items()}
 
 
-def _require_kind(rows: Rows, cells: pa.Array, kind: str, name: str) -> None:
-    try:
-        _converted(cells, kind)
-    except pa.ArrowInvalid as error:
+def _require_kind(rows: Rows, cells: pa.Array, column: int, kind: str) -> None:
+    def objection(values: pa.Array) -> str:
+        try:
+            _converted(values, kind)
+        except pa.ArrowInvalid as error:
+            return str(error).removesuffix(".")
+        return ""
+
+    def is_past(index: int) -> bool:
+        return bool(objection(rows.slice(0, index + 1).cells()[0][column]))
+
+    if reason := objection(cells):
         raise SourceError(
-            f"{rows.place(0)} or below: column {name!r} does not fit its column_types: {error}."
-        ) from None
+            f"{rows.place(bisect_left(range(len(rows)), True, key=is_past))}: column "
+            f"{rows.layout.names[column]!r} does not fit its column_types. {reason}."
+        )
 
 
 def _surveyed(
@@ -156,7 +166,7 @@ def _surveyed(
         rows = Rows(block.data, block.spans, source.place, block.lines, layout)
         for index, cells in enumerate(rows.cells()[0]):
             if index in asked:
-                _require_kind(rows, cells, asked[index], header.names[index])
+                _require_kind(rows, cells, index, asked[index])
             else:
                 evidence[index].add(cells)
         yield block

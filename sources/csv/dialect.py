@@ -28,14 +28,13 @@ class Dialect:
         return framing.filled(rows, framing.trim(data, rows, b" \t" + self.delimiter))
 
     def lines(self, data: bytes, final: bool) -> Spans:
-        ends = framing.breaks(data)
-        if self.quote and self.quote in data:
-            quotes = self._quotes(data)
-            if final and len(quotes) % 2:
-                raise BrokenError(
-                    self._opening(quotes, -1), f"a quote never closes. {_QUOTE_ADVICE}"
-                )
-            ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
+        if not self.quote or self.quote not in data:
+            return framing.split_at(data, framing.breaks(data), final)
+        quotes = self._quotes(data)
+        if final and len(quotes) % 2:
+            raise BrokenError(self._opening(quotes, -1), f"a quote never closes. {_QUOTE_ADVICE}")
+        ends = framing.breaks(data[: quotes[-1]] if len(quotes) % 2 else data)
+        ends = ends[np.searchsorted(quotes, ends) % 2 == 0]
         return framing.split_at(data, ends, final)
 
     def _quotes(self, data: bytes) -> Any:

@@ -1,0 +1,200 @@
+"""CSV as people save it gives the rows of a clean file, or a message that says what to pass."""
+
+import csv
+import io
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reading import QUICK, TEXT, columns_of, records_of, rows_of, write
+
+from prefect_chunks.sources import framing
+from prefect_chunks.sources.records import Malformed
+from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.schemas import Joiner
+
+CLEAN = 'zip,price,note\n08123,1.5,"a, b"\n#1,-20.25,NA\n90210,3,null\n'
+ROWS = [
+    {"zip": "08123", "price": 1.5, "note": "a, b"},
+    {"zip": "#1", "price": -20.25, "note": "NA"},
+    {"zip": "90210", "price": 3.0, "note": "null"},
+]
+EUROPEAN = "zip;price;note\n08123;1,5;a, b\n#1;-20,25;NA\n90210;3;null\n"
+
+
+def read(content, size=None, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        return rows_of(write(Path(folder, "a.csv"), content), size, read_options=options)
+
+
+@pytest.mark.parametrize("size", [None, 1])
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-16"),
+        b"\xfe\xff" + CLEAN.encode("utf-16-be"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n\n,,\n"),
+        CLEAN.replace(",", ", ").replace(",  ", ", "),
+        "\n\nPrices\n" + CLEAN,
+        "Prices,,\n,,\n" + CLEAN,
+        "Prices, all shops\nExported,today\n\n" + CLEAN,
+        EUROPEAN,
+        EUROPEAN.replace(";", "\t"),
+        "sep=;\n" + EUROPEAN,
+        "Prices, in euros\n" + EUROPEAN,
+    ],
+    ids=lambda content: ascii(content)[:32],
+)
+def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(content, size):
+    assert repr(read(content, size)) == repr(ROWS)
+
+
+@QUICK
+@given(
+    st.lists(st.tuples(TEXT, st.integers(-(2**63), 2**63 - 1), st.floats(-1e300, 1e300), TEXT)),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+    st.integers(1, 4),
+    st.integers(4, 40),
+)
+def test_any_rows_come_back_in_any_dialect_at_any_block_size(rows, delimiter, quoting, size, block):
+    rows = [("x", 0, 0.5, "x"), *rows]
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(["abcd", *rows])
+    with mock.patch.object(framing, "_BLOCK", block):
+        found = read(file.getvalue(), size)
+    assert repr(found) == repr([dict(zip("abcd", row, strict=True)) for row in rows])
+
+
+@QUICK
+@given(st.text('a,,"""\n\r', max_size=25), st.integers(1, 3), st.integers(4, 9))
+def test_any_bytes_give_what_a_strict_parser_gives_or_an_error(body, size, block):
+    text = "x,y\na,a\n" + body
+    try:
+        expected = list(csv.reader(io.StringIO(text, newline=""), strict=True))[1:]
+    except csv.Error:
+        with pytest.raises(SourceError, match="quote"):
+            read(text, size, delimiter=",", skip_rows=0)
+        return
+    with mock.patch.object(framing, "_BLOCK", block):
+        found = read(text, size, delimiter=",", skip_rows=0)
+    good = [list(row.values()) for row in found if not isinstance(row, Malformed)]
+    assert [row for row in good if any(row)] == [
+        row[:2] for row in expected if len(row) > 1 and any(row) and not any(row[2:])
+    ]
+    assert len(found) >= sum(map(any, expected))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ["08123", "+1", "-0", "1_000", "0x1F", "12E3", " 1", "NA", "nan", "inf", '""', "1e-999", "1.",
+     "9223372036854775808", "0.12345678901234567891", "9007199254740993.0"],
+)  # fmt: skip
+def test_one_value_that_would_not_survive_keeps_its_whole_column_text(odd):
+    with mock.patch.object(framing, "_BLOCK", 16):
+        rows = read("k,n\n" + "k,1\n" * 30 + f"k,{odd}\n", 7)
+    assert [row["n"] for row in rows] == ["1"] * 30 + [odd.strip('"')]
+
+
+def test_numbers_keep_every_digit_and_blank_cells_are_null_only_among_them():
+    rows = read(
+        "a,b,c,d,e\n9007199254740993,1e-05,x,,9007199254740993\n,1.000000000000000056e-01,,,0.5\n"
+    )
+    assert rows == [
+        {"a": 9007199254740993, "b": 1e-05, "c": "x", "d": None, "e": "9007199254740993"},
+        {"a": None, "b": 0.1, "c": "", "d": None, "e": "0.5"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("a;b\n1,234;x\n", [{"a": 1.234, "b": "x"}]),
+        ("a;b\n1.234;0,5\n", [{"a": "1.234", "b": 0.5}]),
+        ('a,b\n"1,5",x\n', [{"a": "1,5", "b": "x"}]),
+        ('a,b\n5" disk,"two\n""lines"""\n', [{"a": '5" disk', "b": 'two\n"lines"'}]),
+        (",a\n0,x\n", [{"column_1": 0, "a": "x"}]),
+        ("0,1\n5,6\n", [{"0": 5, "1": 6}]),
+        ("text\none; two\nthree\nfour\n", [{"text": t} for t in ("one; two", "three", "four")]),
+        ("", []),
+    ],
+)
+def test_a_file_that_allows_one_sensible_reading_gets_it(content, rows):
+    assert read(content) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "last"),
+    [
+        (
+            'a,b\n1,x\n2,"y\n3,z\n',
+            "line 3: a quote never closes.*'quote'",
+            {"quote": None},
+            [3, "z"],
+        ),
+        ('a,b\n1,"x\n2,"y"\n', "line 2: a quote that opens here", {"quote": None}, [2, '"y"']),
+        (b"a,b\n1,x\n2,\xe9\n", "line 3: not UTF-8.*'encoding'", {"encoding": "cp1252"}, [2, "é"]),
+        (b"\xe9,b\n1,x\n", "line 1: not UTF-8.*'encoding'", {"encoding": "cp1252"}, [1, "x"]),
+        ("a,b\n1,x".encode("utf-16-le"), "'encoding'", {"encoding": "utf-16-le"}, [1, "x"]),
+        ("1,2\n3,4\n", "line 1.*'column_names'", {"column_names": ["a", "b"]}, [3, 4]),
+        ("text\nhi, you\nbye, now\n", "line 2.*'delimiter'", {"delimiter": "|"}, ["bye, now"]),
+        ("a,a\n1,2\n", "named 'a'", {"column_names": ["a", "b"], "skip_rows": 1}, [1, 2]),
+        ("Who,,What,\na,b,c,d\n1,2,3,4\n", "'skip_rows'", {"skip_rows": 1}, [1, 2, 3, 4]),
+        ("a\tb\n1,234\tx\n", "'a': 1,234 could be.*'decimal'", {"decimal": ","}, [1.234, "x"]),
+    ],
+)
+def test_an_unclear_file_names_the_place_and_the_option_that_settles_it(
+    content, message, options, last
+):
+    with pytest.raises(SourceError, match=rf"a\.csv.*{message}"):
+        read(content)
+    assert list(read(content, **options)[-1].values()) == last
+
+
+def test_a_ragged_row_is_malformed_at_its_line_and_its_neighbours_are_kept(tmp_path):
+    path = write(tmp_path / "a.csv", 'a,b\n1,"two\nlines"\n2\n3,x,extra\n4,y\n5,z\n')
+    (records,) = records_of(path)
+    first, short, long, fourth, _ = records.rows()
+    assert [first, fourth] == [{"a": 1, "b": "two\nlines"}, {"a": 4, "b": "y"}]
+    assert "1 cell, but the header has 2. read_options={'pad': True}" in short.reason
+    assert "3 cells" in long.reason
+    assert [records.place(1), records.slice(2, 3).place(0)] == [f"{path}, line {n}" for n in (4, 5)]
+    assert rows_of(path, read_options={"pad": True})[1] == {"a": 2, "b": ""}
+
+
+def test_a_header_shorter_than_its_rows_is_not_taken_for_a_title():
+    rows = read("a,b\nr1,x,y\nr2,x,y\nr3,x,y\n")
+    assert [type(row) for row in rows] == [Malformed] * 3
+
+
+def test_column_types_override_what_the_values_suggest():
+    types = {"a": "string", "b": "int64", "c": "float64"}
+    assert read('a,b,c\n1,007,2\n2,"",3\n', column_types=types) == [
+        {"a": "1", "b": 7, "c": 2.0},
+        {"a": "2", "b": None, "c": 3.0},
+    ]
+    with pytest.raises(SourceError, match=r"line 3: column 'b'.*'x'"):
+        read("a,b,c\n1,1,1\n1,x,1\n", column_types=types)
+    with pytest.raises(SourceError, match="names 'c'"):
+        read("a,b\n1,2\n", column_types=types)
+
+
+def test_a_file_with_only_a_header_keeps_its_columns(tmp_path):
+    assert columns_of(write(tmp_path / "a.csv", "a,b\n")) == {"a": [], "b": []}
+
+
+def test_files_that_disagree_on_a_type_both_keep_their_values(tmp_path):
+    write(tmp_path / "1.csv", "zip\n90210\n")
+    write(tmp_path / "2.csv", "zip\n08123\n")
+    joiner = Joiner(mixable=())
+    for records in records_of(tmp_path):
+        joiner.add(records.as_table().schema)
+    assert columns_of(tmp_path) == {"zip": [90210, "08123"]}
