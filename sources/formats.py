@@ -1,5 +1,6 @@
 """The one interface to every format, shared by the flow and the loader."""
 
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 
@@ -14,9 +15,13 @@ from prefect_chunks.storage.sealed import digest
 _SHARED_MODULES = {"jsonl": "json", "tsv": "csv", "bytes": "text"}
 
 
-def _module(source: Input) -> ModuleType:
-    layout = source.layout or source.format
+@cache
+def _imported(layout: str) -> ModuleType:
     return import_module(f"prefect_chunks.sources.{_SHARED_MODULES.get(layout, layout)}")
+
+
+def _module(source: Input) -> ModuleType:
+    return _imported(source.layout or source.format)
 
 
 def is_document(source: Input) -> bool:

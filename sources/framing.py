@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from prefect_chunks.sources.model import LARGEST_RECORD, Cut, Input, Piece
@@ -21,6 +22,7 @@ from prefect_chunks.storage.errors import SourceError
 SPACE = b" \t\r\n"
 NEWLINE = ord("\n")
 _BLOCK = 1 << 20
+_WINDOW = 1 << 18  # What a processor's cache holds.
 
 
 class Spans(NamedTuple):
@@ -54,7 +56,11 @@ def octets(data: Any) -> Any:
 
 
 def positions(data: Any, byte: int) -> Any:
-    return np.flatnonzero(octets(data) == byte)
+    array = octets(data)
+    if len(array) <= _WINDOW:
+        return np.flatnonzero(array == byte)
+    windows = range(0, len(array), _WINDOW)
+    return np.concatenate([np.flatnonzero(array[at : at + _WINDOW] == byte) + at for at in windows])
 
 
 @cache
@@ -68,9 +74,10 @@ def among(values: Any, characters: bytes) -> Any:
 
 def breaks(data: bytes) -> Any:
     """Where the newlines and carriage returns are."""
-    if b"\r" not in data:
-        return positions(data, NEWLINE)
-    return np.flatnonzero((octets(data) == NEWLINE) | (octets(data) == ord("\r")))
+    found = positions(data, NEWLINE)
+    if b"\r" in data:
+        return np.sort(np.concatenate([found, positions(data, ord("\r"))]), kind="stable")
+    return found
 
 
 def _line_ends(data: Any) -> Any:
@@ -227,7 +234,16 @@ class Framed(Records):
             and (octets(self.data)[gaps] == NEWLINE).all()
         ):
             return memoryview(self.data)[self.starts[0] : self.stops[-1]]
-        return b"\n".join(self.each())
+        if self.count < 200:
+            return b"\n".join(self.each())
+        edges = np.column_stack([self.starts, self.stops]).astype(np.int64)
+        buffers = [None, pa.py_buffer(edges), pa.py_buffer(self.data)]
+        with_gaps = pa.Array.from_buffers(pa.large_binary(), edges.size - 1, buffers)
+        records = with_gaps.take(np.arange(0, edges.size, 2))
+        newline = pa.scalar(b"\n", pa.large_binary())
+        return pc.binary_join(pa.LargeListArray.from_arrays([0, self.count], records), newline)[
+            0
+        ].as_buffer()
 
     def key(self) -> bytes:
         hasher = xxhash.xxh3_128(

@@ -1,11 +1,11 @@
 """Parquet. A piece is a range of row groups, known by their raw bytes without decoding them."""
 
 import io
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -84,6 +84,19 @@ def _columns(parquet: pq.ParquetFile) -> str:
     return digest(schema.remove_metadata().serialize().to_pybytes(), features_in(schema))
 
 
+def _cuts(bounds: list[int], cut: Cut, row_size: int) -> list[int]:
+    """The rows at which pieces meet: between row groups if it can be, so that each decodes once."""
+    step, cuts = cut.step(row_size, 1), [0]
+    between = [] if cut.rows else [bound for bound in bounds if bound % cut.align == 0]
+    while len(cuts) == 1 or cuts[-1] < bounds[-1]:
+        at = cuts[-1]
+        near = between[bisect_right(between, at + step // 2) : bisect_right(between, at + 2 * step)]
+        cuts.append(
+            min(bounds[-1], next((b for b in near if b >= at + step), max(near, default=at + step)))
+        )
+    return cuts
+
+
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     with source.open() as file, arrow.decoding(source):
         parquet = _open(file)
@@ -93,11 +106,10 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             raise EOFError("its footer points outside it")
     sums = [checksum(source.read(*span)) for span in spans]
     bounds = [0, *accumulate(group.num_rows for group in groups)]
-    step = cut.step(row_size, 1)
-    for first in range(0, bounds[-1] or 1, step):
-        rows = min(step, bounds[-1] - first)
-        start = int(np.searchsorted(bounds, first, "right")) - 1
-        end = int(np.searchsorted(bounds, first + rows)) if rows else start
+    for first, stop in pairwise(_cuts(bounds, cut, row_size)):
+        rows = stop - first
+        start = bisect_right(bounds, first) - 1
+        end = bisect_left(bounds, stop) if rows else start
         skip = first - bounds[start]
         content = digest(columns, sums[start:end], skip, rows)
         yield Piece(start, end, first, rows, rows * row_size, content, skip=skip)
@@ -117,7 +129,7 @@ class _Fetched(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        start = self._starts[int(np.searchsorted(self._starts, self._position, "right")) - 1]
+        start = self._starts[bisect_right(self._starts, self._position) - 1]
         data = self._ranges[start][self._position - start : self._position - start + size]
         self._position += len(data)
         return data

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import pickle
 import random
 import re
@@ -96,6 +97,13 @@ def test_the_same_records_have_the_same_key_whatever_the_cut(tmp_path, kind):
     keys = [records.key() for records in records_of(path, 7, **named(kind))]
     assert keys == [whole.slice(at, at + 7).key() for at in range(0, 100, 7)]
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.parametrize("kind", ["json", "csv"])
+def test_a_long_run_of_records_gives_the_table_and_key_of_its_rows(tmp_path, kind):
+    (records,) = records_of(saved(tmp_path / "a", kind, ROWS * 5))
+    assert records.as_table().to_pylist() == records.rows() == ROWS * 5
+    assert records.slice(0, 300).key() == records.slice(100, 400).key() != records.key()
 
 
 @every_format
@@ -214,7 +222,7 @@ CAPPED = """
 import resource, sys, tempfile
 from prefect_chunks.sources import formats, listing, model
 from prefect_chunks.storage.folder import open_folder
-resource.setrlimit(resource.RLIMIT_DATA, (1200 << 20, 1200 << 20))
+resource.setrlimit(resource.RLIMIT_DATA, (1000 << 20, 1000 << 20))
 source, cut = listing.list_inputs(sys.argv[1])[0], model.Cut()
 formats.scan(formats.unpack(source, cut, open_folder(sys.argv[2])), cut)
 """
@@ -234,7 +242,10 @@ def test_a_record_past_the_limit_is_refused_within_a_memory_cap(tmp_path, kind, 
     packer = zlib.compressobj(1, wbits=31)
     blocks = [packer.compress(block) for block in [start, *[filler * (1 << 20)] * 150]]
     path = write(tmp_path / f"a.{kind}.gz", b"".join([*blocks, packer.flush()]))
-    run = subprocess.run([sys.executable, "-c", CAPPED, path, tmp_path], capture_output=True)
+    # The default allocator reserves a gigabyte of addresses, which the cap would count.
+    env = {**os.environ, "ARROW_DEFAULT_MEMORY_POOL": "system"}
+    command = [sys.executable, "-c", CAPPED, path, tmp_path]
+    run = subprocess.run(command, capture_output=True, env=env)
     assert b"line 2: a record is longer than the limit of 64 MB" in run.stderr
 
 

@@ -12,7 +12,7 @@ import pyarrow.csv
 from prefect_chunks.sources import framing
 from prefect_chunks.sources.csv.dialect import Dialect
 from prefect_chunks.sources.csv.header import Header, read_header
-from prefect_chunks.sources.csv.numbers import Evidence, converted, settle
+from prefect_chunks.sources.csv.numbers import TYPES, Evidence, converted, settle
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Malformed, Records, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
@@ -72,13 +72,12 @@ class Rows(framing.Framed):
         text = self.layout.dialect.unspaced(b"\n%b\n" % text)
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(text)),
-            pyarrow.csv.ReadOptions(
+            pyarrow.csv.ReadOptions(  # In a single block, quoted newlines need no option.
                 use_threads=False, block_size=len(text) + 1, column_names=numbers
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self.layout.delimiter,
                 quote_char=self.layout.quote or False,
-                newlines_in_values=True,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(numbers, pa.string()),
@@ -208,4 +207,6 @@ def scan(source: Input, cut: Cut) -> Iterable[Piece]:
 def read(source: Input, piece: Piece) -> Records:
     data, layout = source.read_piece(piece), msgspec.convert(piece.details, Layout)
     rows = Rows(data, layout.dialect.frame(data, True), source.place, piece.first, layout)
-    return rows if piece.rows else Columns(rows.as_table(), rows.place)
+    named = zip(layout.names, layout.kinds, strict=True)
+    rows.schema = pa.schema({name: TYPES[kind.removesuffix("!")] for name, kind in named if name})
+    return rows if piece.rows else Columns(rows.schema.empty_table(), rows.place)

@@ -7,6 +7,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+TYPES = {"null": pa.null(), "string": pa.string(), "int64": pa.int64()}
+TYPES |= dict.fromkeys(".,", pa.float64())
 _WHOLE = "-?(0|[1-9][0-9]*)"
 _EXPONENT = "[eE][-+][0-9]{1,3}"  # Without its sign or a fraction, `12E3` is more likely a code.
 _DIGITS_IN_FLOAT = 15
@@ -101,4 +103,4 @@ def converted(cells: pa.Array, kind: str) -> pa.Array:
     if kind == "null":
         return pa.nulls(len(cells))
     cells = pc.replace_substring(cells, ",", ".") if kind == "," else cells
-    return cells.cast(pa.int64() if kind == "int64" else pa.float64())
+    return cells.cast(TYPES[kind])
