@@ -84,13 +84,17 @@ class Folder:
             )
             raise StorageError(redact(text, secrets_in(self.options))) from None
 
-    def list(self) -> dict[str, Stat]:
-        """Every file below this folder, by relative name. An absent folder is empty."""
+    def list(self, start: str = "") -> dict[str, Stat]:
+        """The files below this folder whose relative names have this start. It may be absent."""
         fs, root = self.locate("")
         prefix = root.rstrip("/") + "/" if root else ""
         with self.attempt("list", ""):
             found = fs.find(root, detail=True)
-        return {p[len(prefix) :]: stat_of(info) for p, info in found.items() if p.startswith(prefix)}
+        return {
+            p[len(prefix) :]: stat_of(info)
+            for p, info in found.items()
+            if p.startswith(prefix + start)
+        }
 
     def stat(self, name: str) -> Stat | None:
         fs, path = self.locate(name)

@@ -19,18 +19,20 @@ def final_name(name: str) -> str:
 class LocalFolder(Folder):
     is_local = True
 
-    def list(self) -> dict[str, Stat]:
+    def list(self, start: str = "") -> dict[str, Stat]:
         with self.attempt("list", ""):
-            return dict(self._walk("", frozenset()))
+            return dict(self._walk("", start, frozenset()))
 
-    def _walk(self, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
+    def _walk(self, prefix: str, start: str, above: frozenset[str]) -> Iterator[tuple[str, Stat]]:
         real = os.path.realpath(self.path(prefix))
         if real in above:  # A link back to a parent.
             return
         with suppress(FileNotFoundError), os.scandir(real) as entries:
             for entry in entries:
+                if not entry.name.startswith(start):
+                    continue
                 if entry.is_dir():
-                    yield from self._walk(f"{prefix}{entry.name}/", above | {real})
+                    yield from self._walk(f"{prefix}{entry.name}/", "", above | {real})
                 elif entry.is_file():
                     with suppress(FileNotFoundError):
                         yield prefix + entry.name, _stat(entry.stat())

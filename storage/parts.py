@@ -130,6 +130,14 @@ class Saved:
         batches = [pa.ipc.read_record_batch(message, stored) for message in messages]
         return conform(pa.Table.from_batches(batches, stored), self.schema)
 
+    def head(self) -> pa.Table:
+        """The chunk's first record batch, unchecked: a glimpse that reads little."""
+        stored = _schema(self.stored_schema)
+        with self.folder.open(self.name) as file:
+            file.seek(self.section.data.start)
+            batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), stored)
+        return pa.Table.from_batches([batch])
+
     def mapped(self, cache: str | None) -> pa.Table:
         """`table`, for many readers who each want a few rows: downloaded and checked once."""
         span = self.section.data
@@ -235,9 +243,22 @@ def inspect_part(folder: Folder, name: str, known: Part | None = None) -> Inspec
                 data = memoryview(file.read_buffer()).cast("B")
         else:
             data = memoryview(folder.read(name))
-        part = known or _footer(data, folder.place(name))
+        return _inspect(data, known or _footer(data, folder.place(name)))
     except (FileNotFoundError, DamageError):
         return Inspection(known, [], False)
+
+
+def read_checkpoint(folder: Folder, name: str) -> tuple[Section, pa.Table]:
+    """The one chunk of a file, in one request. Raises `DamageError` unless the file is whole."""
+    data = memoryview(folder.read(name))
+    part = _footer(data, folder.place(name))
+    if not _inspect(data, part).intact:
+        raise DamageError(f"{folder.place(name)} is damaged.")
+    saved = part.saved(folder, name)[0]
+    return saved.section, saved.table(data[saved.section.data.start : saved.section.data.end])
+
+
+def _inspect(data: memoryview, part: Part) -> Inspection:
     good = [
         section
         for section in part.sections
@@ -249,6 +270,14 @@ def inspect_part(folder: Folder, name: str, known: Part | None = None) -> Inspec
     frame = bytes(data[: first.data.start]), bytes(data[last.data.end : first.ledger.start])
     framed = frame == (part.schemas[0], END_OF_STREAM) and data[last.ledger.end :] == part.footer()
     return Inspection(part, good, framed and len(good) == len(part.sections))
+
+
+def read_footer(folder: Folder, name: str, size: int) -> Part:
+    """A checkpoint's footer, without reading or checking its rows."""
+    tail = folder.read(name, max(0, size - (64 << 10)), size)
+    if len(tail) >= _TAIL.size and _TAIL.unpack(tail[-_TAIL.size :])[0] > len(tail) - _TAIL.size:
+        tail = folder.read(name)
+    return _footer(memoryview(tail), folder.place(name))
 
 
 def _footer(data: memoryview, place: str) -> Part:

@@ -35,14 +35,14 @@ class S3Folder(Folder):
         fs, _ = self.locate("")
         return fs.call_s3(method, timeout=self._deadline(size), **arguments)
 
-    def list(self) -> dict[str, Stat]:
+    def list(self, start: str = "") -> dict[str, Stat]:
         bucket, key = self._address("").values()
         prefix = key + "/" if key else ""
         found: dict[str, Stat] = {}
         page: dict[str, Any] = {}
         while True:
             with self.attempt("list", ""):
-                reply = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix, **page)
+                reply = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix + start, **page)
             for item in reply.get("Contents", []):
                 if not item["Key"].endswith("/"):
                     found[item["Key"][len(prefix) :]] = Stat(item["Size"], item["ETag"])

@@ -105,32 +105,32 @@ def _number(name: str) -> int:
 
 def kept_names(folder: Folder) -> list[str]:
     """The manifests that `state.json` names, oldest first."""
-    place = folder.place(STATE)
-    try:
-        state = json.loads(folder.read(STATE))
-        if _OURS not in state and "_data_files" in state:
-            raise UsageError(
-                f"{folder} holds a dataset that prefect-chunks did not write. Nothing was changed. "
-                "Choose another output, or open it with datasets.load_from_disk."
-            )
+    place, content = folder.place(STATE), folder.read(STATE)
+    foreign = False
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        state = json.loads(content)
+        foreign = _OURS not in state and not DATA.search(str(state))
         ours = state.pop(_OURS)
         require_known_format(ours["format"], place)
         if ours["checksum"] == digest(state, ours["kept"]):
             return list(ours["kept"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        if isinstance(error, UsageError):
-            raise
+    if foreign and "_data_files" in state:
+        raise UsageError(
+            f"{folder} holds a dataset that prefect-chunks did not write. Nothing was changed. "
+            "Choose another output, or open it with datasets.load_from_disk."
+        )
     raise DamageError(f"{place} is damaged. Run the job again: it repairs this without any call.")
 
 
 def read_manifest(folder: Folder, version: int | None = None) -> Manifest:
     """A kept version, by default the current one."""
-    try:
+    names: dict[int, str] = {}
+    with suppress(FileNotFoundError):
         names = {_number(name): name for name in kept_names(folder)}
-    except FileNotFoundError:
+    if not names:
         raise NotPublishedError(
             f"Nothing is published at {folder}. Check the path, or run the job to its end."
-        ) from None
+        )
     if version is not None and version not in names:
         raise NotPublishedError(
             f"{folder} has no version {version}. It keeps {', '.join(map(str, names))}; "
@@ -200,6 +200,15 @@ class History:
         self.kept = {name: manifests[name] for name in kept}
 
 
+def fence(folder: Folder) -> None:
+    """Change `state.json` but not its meaning, so that a commit prepared before now is refused."""
+    while True:
+        seen = folder.stat(STATE)
+        content = folder.read(STATE) + b"\n" if seen else _signed({}, [])
+        if folder.swap(STATE, content, seen):
+            return
+
+
 def _state(manifest: Manifest, kept: list[str]) -> bytes:
     """What `datasets.load_from_disk` needs, and our own entry."""
     state: dict[str, Any] = {
@@ -211,5 +220,9 @@ def _state(manifest: Manifest, kept: list[str]) -> bytes:
         "_format_columns": None,
         "_output_all_columns": False,
     }
+    return _signed(state, kept)
+
+
+def _signed(state: dict[str, Any], kept: list[str]) -> bytes:
     ours = {"format": FORMAT, "kept": kept, "checksum": digest(state, kept)}
     return json.dumps({**state, _OURS: ours}, indent=1).encode()

@@ -1,0 +1,230 @@
+"""What each command does. A function returns the exit code, or None for success."""
+
+import sys
+from argparse import Namespace
+from contextlib import nullcontext
+from dataclasses import asdict, fields
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from prefect_chunks.display import print_fields, print_json, print_rows, print_table
+from prefect_chunks.engine.options import Options
+from prefect_chunks.storage.cleanup import find_garbage, remove
+from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.job import open_job
+from prefect_chunks.storage.publish import roll_back
+from prefect_chunks.storage.status import find_job
+from prefect_chunks.storage.status import status as status_of
+from prefect_chunks.storage.status import verify as find_damage
+from prefect_chunks.storage.tables import conform, to_rows
+from prefect_chunks.storage.versions import job_folder, read_manifest
+
+
+def _given(arguments: Namespace) -> dict[str, Any]:
+    return {f.name: getattr(arguments, f.name) for f in fields(Options) if f.name in arguments}
+
+
+def _job_arguments(arguments: Namespace) -> dict[str, Any]:
+    source = arguments.source[0] if len(arguments.source) == 1 else arguments.source
+    essentials = {"source": source, "transform": arguments.transform, "output": arguments.output}
+    return essentials | _given(arguments)
+
+
+def _options(arguments: Namespace) -> Options:
+    options = Options(**_given(arguments))
+    if not (options.credentials or options.source_credentials):
+        return options
+    from prefect_chunks.flows.credentials import with_credentials
+
+    return with_credentials(options)
+
+
+def _folder(arguments: Namespace) -> Folder:
+    return job_folder(arguments.output, _options(arguments).storage_options)
+
+
+def _print(arguments: Namespace, values: dict[str, Any]) -> None:
+    (print_json if arguments.json else print_fields)(values)
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def run(arguments: Namespace) -> None:
+    from prefect_chunks import map_chunks
+    from prefect_chunks.flows.quiet import plain_console
+
+    plain_console()
+    result = map_chunks(**_job_arguments(arguments))
+    values = {f.name: getattr(result, f.name) for f in fields(result) if f.repr}
+    if result.version is None:
+        values["trial"] = result.load().select(range(min(result.rows, 100))).to_list()
+    if arguments.json:
+        print_json(values)
+    else:
+        print_rows(values.get("trial", []))
+
+
+def serve(arguments: Namespace) -> None:
+    from prefect.settings import get_current_settings
+
+    from prefect_chunks import map_chunks
+    from prefect_chunks.deployments.serving import storable
+    from prefect_chunks.engine.transform.steps import resolve
+
+    parameters = storable(_job_arguments(arguments))
+    resolve(arguments.transform, parameters.get("fn_kwargs", {}))  # Now, not at the first run.
+    if not get_current_settings().api.url:
+        raise UsageError(
+            "Schedules need a Prefect server. Start one with `prefect server start`, and set "
+            "PREFECT_API_URL=http://127.0.0.1:4200/api."
+        )
+    name = arguments.name or arguments.output.rstrip("/").rpartition("/")[2]
+    try:
+        map_chunks.serve(
+            name=name, cron=arguments.cron, interval=arguments.interval, parameters=parameters
+        )
+    except ValueError as error:
+        raise UsageError(f"Cannot serve {name!r}: {' '.join(str(error).split())}") from None
+
+
+def plan(arguments: Namespace) -> None:
+    from prefect_chunks.engine.forecast import plan as forecast
+
+    options: dict[str, Any] = vars(_options(arguments)) | {
+        "credentials": None,
+        "source_credentials": None,
+    }
+    _print(arguments, asdict(forecast(**_job_arguments(arguments) | options)))
+
+
+def status(arguments: Namespace) -> None:
+    options = _options(arguments)
+    found = status_of(
+        arguments.output, storage_options=options.storage_options, checkpoints=options.checkpoints
+    )
+    _print(arguments, asdict(found))
+
+
+def show(arguments: Namespace) -> None:
+    from prefect_chunks.engine.result import published_failures
+
+    folder, count = _folder(arguments), max(0, arguments.rows)
+    manifest = read_manifest(folder, arguments.number)
+    if arguments.errors:
+        failures = published_failures(folder.url, manifest.version, folder.options)
+        found = msgspec.to_builtins(list(failures if arguments.json else islice(failures, count)))
+        if arguments.json:
+            return print_json(found)
+        print(f"Version {manifest.version} has {manifest.total('errors'):,} rows set aside.")
+        return print_rows([{k: v for k, v in row.items() if k != "traceback"} for row in found])
+    rows: list[dict[str, Any]] = []
+    for saved in manifest.saved(folder):
+        if len(rows) < count and saved.section.rows:
+            rows += to_rows(conform(saved.table().slice(0, count - len(rows)), manifest.schema))
+    schema = {field.name: str(field.type) for field in manifest.schema}
+    total = manifest.total("rows")
+    if arguments.json:
+        return print_json(
+            {"version": manifest.version, "rows": total, "schema": schema, "first_rows": rows}
+        )
+    print(f"Version {manifest.version}: {total:,} rows\n")
+    print_table(["column", "type"], schema.items())
+    print()
+    print_rows(rows)
+
+
+def versions(arguments: Namespace) -> None:
+    folder = _folder(arguments)
+    read_manifest(folder)
+    listed = [
+        {
+            "version": manifest.version,
+            "created": manifest.created.isoformat(),
+            "rows": manifest.total("rows"),
+            "errors": manifest.total("errors"),
+            "files": len(manifest.files),
+            "origin": manifest.origin,
+        }
+        for manifest in find_job(folder.url, folder.options).history.kept.values()
+    ]
+    (print_json if arguments.json else print_rows)(listed)
+
+
+def rollback(arguments: Namespace) -> None:
+    folder, options = _folder(arguments), _options(arguments)
+    read_manifest(folder, arguments.number)
+    with open_job(folder, _say, options.checkpoints, options.storage_options) as (job, lease):
+        kept = sorted(manifest.version for manifest in job.history.kept.values())
+        if arguments.number is None and len(kept) < 2:
+            raise UsageError(f"{folder} keeps no earlier version to roll back to.")
+        # By default nothing is pruned, so that a rollback can itself be undone.
+        keep = options.keep_versions if "keep_versions" in arguments else len(kept) + 1
+        manifest = roll_back(job, lease, arguments.number or kept[-2], keep)
+        job.list_again()
+        remove(job, lease, find_garbage(job).unused, ())
+        if folder.url.endswith(".chunks") and not arguments.output.rstrip("/").endswith(".chunks"):
+            from prefect_chunks.storage.export import export as write
+
+            write(folder, manifest, arguments.output, options.storage_options)
+    _print(
+        arguments,
+        {"version": manifest.version, "origin": manifest.origin, "rows": manifest.total("rows")},
+    )
+
+
+def export(arguments: Namespace) -> None:
+    from prefect_chunks.storage.export import export as write
+
+    folder = _folder(arguments)
+    manifest, size = read_manifest(folder, arguments.number), arguments.shard_size
+    exported = write(folder, manifest, arguments.target, folder.options, shard_size=size)
+    _print(arguments, asdict(exported))
+
+
+def verify(arguments: Namespace) -> int:
+    options = _options(arguments)
+    damaged = find_damage(find_job(arguments.output, options.storage_options, options.checkpoints))
+    if arguments.json:
+        print_json({"damaged": damaged})
+    elif damaged:
+        print_table(["damaged or missing"], zip(damaged), 2000)
+        print("Run the job again: it redoes only the damaged parts.")
+    else:
+        print("Every stored file is whole.")
+    return int(bool(damaged))
+
+
+def clean(arguments: Namespace) -> None:
+    options = _options(arguments)
+    job = find_job(arguments.output, options.storage_options, options.checkpoints)
+    holding = open_job(job.folder, _say, options.checkpoints, options.storage_options)
+    with nullcontext((job, None)) if arguments.dry_run else holding as (job, lease):
+        garbage = find_garbage(job)
+        pending = garbage.spent | (garbage.unpublished if arguments.unpublished else {})
+        places = {job.folder.place(name): stat.size for name, stat in garbage.unused.items()}
+        places |= {job.checkpoints.place(name): stat.size for name, stat in pending.items()}
+        kept = 0 if arguments.unpublished else len(garbage.unpublished)
+        if arguments.json:
+            print_json(
+                {
+                    "files": list(places),
+                    "bytes": sum(places.values()),
+                    "removed": bool(lease),
+                    "unpublished_kept": kept,
+                }
+            )
+        else:
+            print(*places, sep="\n", end="\n" * bool(places))
+            verb = "Removing" if lease else "Would remove"
+            print(f"{verb} {len(places):,} files, {sum(places.values()):,} bytes.")
+            if kept:
+                print(
+                    f"Keeping {kept:,} files of unpublished work. --unpublished removes them too."
+                )
+        if lease:
+            remove(job, lease, garbage.unused, pending)

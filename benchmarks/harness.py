@@ -1,0 +1,116 @@
+"""Timing whole processes side by side: in turn, with medians, memory, and a check of every output."""
+
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import servers
+
+
+@dataclass
+class Contender:
+    name: str
+    command: Sequence[object]
+    """A program and its arguments. `python(code, ...)` makes one."""
+    check: Callable[[], None]
+    """Raises unless the output is right. It is not timed."""
+    prepare: Callable[[], None] = lambda: None
+    """Runs before each round, untimed: for example, to remove the last output."""
+    environment: dict[str, str] = field(default_factory=dict)
+    rounds: int | None = None
+    """Fewer rounds, for a contender that takes minutes."""
+
+
+@dataclass
+class Figure:
+    seconds: float
+    megabytes: float
+
+
+def python(code: str, *arguments: object) -> list[object]:
+    return [sys.executable, "-c", code, *arguments]
+
+
+def remove(*paths: Path) -> Callable[[], None]:
+    def prepare() -> None:
+        for path in paths:
+            shutil.rmtree(path, ignore_errors=True)
+
+    return prepare
+
+
+@contextmanager
+def workplace() -> Iterator[Path]:
+    """A scratch folder, with a Prefect server that every child process then uses."""
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
+        os.environ.update(servers.isolated_environment(f"{folder}/prefect"))
+        os.environ.update(
+            HF_HOME=f"{folder}/hf", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1"
+        )
+        with servers.prefect() as url:
+            os.environ["PREFECT_API_URL"] = url
+            yield Path(folder)
+
+
+def _settle() -> None:
+    """Wait until the servers and the disk have caught up, so that no run pays for the last."""
+    os.sync()
+    deadline = time.monotonic() + 120
+    while psutil.cpu_percent(0.3) > 15 and time.monotonic() < deadline:
+        pass
+
+
+def measure(contender: Contender) -> Figure:
+    """One run. Memory is the peak of the resident sets of its process tree, added up."""
+    contender.prepare()
+    _settle()
+    with tempfile.TemporaryFile() as log:
+        environment = {**os.environ, **contender.environment}
+        started, peak = time.perf_counter(), 0
+        with servers.process(contender.command, env=environment, stdout=log, stderr=log) as child:
+            root, tree, samples = psutil.Process(child.pid), [], 0
+            while child.poll() is None:
+                with suppress(psutil.Error):
+                    if samples % 10 == 0:
+                        tree = [root, *root.children(recursive=True)]
+                    peak = max(peak, sum(process.memory_info().rss for process in tree))
+                samples += 1
+                time.sleep(0.02)
+            seconds = time.perf_counter() - started
+        if child.returncode:
+            log.seek(0)
+            raise RuntimeError(f"{contender.name} failed:\n{log.read().decode()[-3000:]}")
+    contender.check()
+    return Figure(seconds, peak / 1e6)
+
+
+def compare(title: str, contenders: Sequence[Contender], rounds: int = 3) -> dict[str, Figure]:
+    """Run the contenders in turn, print a Markdown table, and return the medians.
+
+    The ratio is each contender's time over that of the first.
+    """
+    runs: dict[str, list[Figure]] = {contender.name: [] for contender in contenders}
+    for number in range(rounds):
+        for contender in contenders:
+            if number < (contender.rounds or rounds):
+                runs[contender.name].append(measure(contender))
+    figures = {
+        name: Figure(statistics.median(f.seconds for f in own), max(f.megabytes for f in own))
+        for name, own in runs.items()
+    }
+    first = figures[contenders[0].name].seconds
+    print(f"\n### {title}\n\n| | seconds | ratio | peak MB | runs |\n|---|--:|--:|--:|--:|")
+    for name, figure in figures.items():
+        cells = f"{figure.seconds:.2f} | {figure.seconds / first:.2f} | {figure.megabytes:.0f}"
+        print(f"| {name} | {cells} | {len(runs[name])} |", flush=True)
+    return figures

@@ -1,0 +1,214 @@
+"""Cutting a source into chunks, the same way as last time wherever the content allows.
+
+A chunk is a description, never rows. What the last plan learnt is remembered, so a file that looks
+untouched is not read again, and chunks keep their bounds when input is added around them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+import msgspec
+
+from prefect_chunks.engine.options import Options
+from prefect_chunks.sources import formats
+from prefect_chunks.sources.model import LARGEST_PIECE, SMALLEST_ROW, Cut, Input, Piece
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.inventory import Spread
+from prefect_chunks.storage.sealed import digest
+
+_FEWEST_CHUNKS = 8  # A task costs the Prefect server tens of milliseconds, so chunks are few.
+_FILES_A_SCAN = 200
+Groups = dict[str, tuple[int, str]]
+"""By the content of a group's first member: how many members it had, and its own content."""
+
+
+class Memory(msgspec.Struct):
+    """What a run tells the next one. Losing it costs time, and calls only for batched documents."""
+
+    cut: Cut | None = None
+    pieces: dict[str, list[Piece]] = {}
+    batches: Groups = {}
+    chunks: Groups = {}
+    recipe: dict[str, str] = {}
+    """The parts of the transform's version, to say what has changed."""
+    keys: list[str] = []
+    """Of the chunks, to say how far the run has come."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Pieces that batches run through without a break: one piece, or a batch of documents."""
+
+    pieces: list[tuple[Input, Piece]]
+    content: str
+    rows: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    id: int
+    content: str
+    """Unique in its plan: equal chunks are told apart by their order."""
+    stretches: list[Stretch]
+    rows: int
+
+    @property
+    def name(self) -> str:
+        return f"chunk {self.id}"
+
+    def calls(self, options: Options) -> int:
+        if not options.batched:
+            return self.rows
+        left, calls = self.rows, 0
+        for stretch in self.stretches:
+            calls += -(-min(left, stretch.rows) // options.batch_size)
+            left -= min(left, stretch.rows)
+        return calls
+
+    def readable(self, cut: Cut, scratch: Folder, unpacked: dict[int, Input]) -> "Chunk":
+        """The chunk with inputs that a worker can read. `unpacked` is shared between chunks."""
+
+        def ready(source: Input, piece: Piece) -> tuple[Input, Piece]:
+            if id(source) not in unpacked:
+                unpacked[id(source)] = formats.unpack(source, cut, scratch)
+            return formats.narrow(unpacked[id(source)], piece), piece
+
+        stretches = [replace(s, pieces=[ready(*p) for p in s.pieces]) for s in self.stretches]
+        return replace(self, stretches=stretches)
+
+
+@dataclass
+class Plan:
+    chunks: list[Chunk]
+    cut: Cut
+    memory: Memory
+    unpacked: dict[int, Input]
+    """By the id of each input that was read for this plan, its unpacked form."""
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
+
+
+def make_plan(
+    inputs: Sequence[Input],
+    options: Options,
+    workers: int,
+    last: Memory,
+    scratch: Folder,
+    spread: Spread,
+) -> Plan:
+    cut = _choose_cut(inputs, options, workers, last.cut)
+    known = last if cut == last.cut else Memory(batches=last.batches)
+    unknown = [source for source in inputs if source.identity not in known.pieces]
+    scan = partial(_scan, cut, scratch)
+    lots = list(_lots(unknown))
+    in_memory = any(source.value is not None for source in unknown)
+    scanned = chain.from_iterable(map(scan, lots) if in_memory else spread(scan, lots))
+    found = dict(zip(map(id, unknown), scanned, strict=True))
+
+    memory = Memory(cut)
+    stretches: list[Stretch] = []
+    documents: list[Stretch] = []
+
+    def end_documents() -> None:
+        batch = Cut(rows=min(options.batch_size, cut.rows or options.batch_size))
+        batches = _regroup(documents, batch, known.batches, memory.batches)
+        stretches.extend(_joined(*group) for group in batches)
+        documents.clear()
+
+    for source in inputs:
+        pieces = found[id(source)][1] if id(source) in found else known.pieces[source.identity]
+        if source.identity:
+            memory.pieces[source.identity] = pieces
+        in_batch = options.batched and formats.is_document(source)
+        if not in_batch and documents:
+            end_documents()
+        for piece in pieces:
+            size = max(piece.size, piece.rows * SMALLEST_ROW)
+            stretch = Stretch([(source, piece)], formats.content(source, piece), piece.rows, size)
+            (documents if in_batch else stretches).append(stretch)
+    end_documents()
+
+    chunks: list[Chunk] = []
+    seen: Counter[str] = Counter()
+    for members, content in _regroup(stretches, cut, known.chunks, memory.chunks):
+        seen[content] += 1
+        rows = sum(member.rows for member in members)
+        chunks.append(Chunk(len(chunks), f"{content}-{seen[content]}", members, rows))
+    unpacked = {key: source for key, (source, _) in found.items()}
+    return Plan(chunks or [Chunk(0, "", [], 0)], cut, memory, unpacked)
+
+
+def _choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: Cut | None) -> Cut:
+    if options.chunk_size:
+        return Cut(rows=options.chunk_size)
+    align = options.batch_size if options.batched else 1
+    total = sum(max(source.size, SMALLEST_ROW) for source in inputs)
+    size = max(1, min(LARGEST_PIECE, total // max(_FEWEST_CHUNKS, 4 * workers)))
+    if last and not last.rows and last.align == align and size / 4 <= last.size <= size * 4:
+        return last
+    return Cut(size, None, align)
+
+
+def _lots(inputs: Sequence[Input]) -> Iterator[list[Input]]:
+    """The inputs in lots worth handing to another thread or machine."""
+    most = max(1, min(_FILES_A_SCAN, len(inputs) // 32))
+    lot: list[Input] = []
+    size = 0
+    for source in inputs:
+        lot.append(source)
+        size += source.size
+        if len(lot) >= most or size >= LARGEST_PIECE:
+            yield lot
+            lot, size = [], 0
+    if lot:
+        yield lot
+
+
+def _scan(cut: Cut, scratch: Folder, lot: list[Input]) -> list[tuple[Input, list[Piece]]]:
+    unpacked = [formats.unpack(source, cut, scratch) for source in lot]
+    return [(source, formats.scan(source, cut)) for source in unpacked]
+
+
+def _joined(members: list[Stretch], content: str) -> Stretch:
+    pieces = [piece for member in members for piece in member.pieces]
+    return Stretch(pieces, content, len(pieces), sum(member.size for member in members))
+
+
+def _regroup(
+    items: Sequence[Stretch], cut: Cut, last: Groups, groups: Groups
+) -> Iterator[tuple[list[Stretch], str]]:
+    """Neighbouring items in groups within `cut`, keeping each `last` group that is unchanged.
+
+    Yields each group with its content, and records it in `groups`.
+    """
+
+    def content(members: Sequence[Stretch]) -> str:
+        return digest([member.content for member in members])
+
+    def kept_at(start: int) -> int:
+        count, wanted = last.get(items[start].content, (0, ""))
+        members = items[start : start + count]
+        fits = not cut.rows or sum(member.rows for member in members) <= cut.rows
+        return count if count and fits and content(members) == wanted else 0
+
+    start = 0
+    while start < len(items):
+        kept = kept_at(start)
+        end = start + (kept or 1)
+        rows, size = items[start].rows, items[start].size
+        while not kept and end < len(items) and not kept_at(end):
+            rows, size = rows + items[end].rows, size + items[end].size
+            if rows > cut.rows if cut.rows else size > cut.size:
+                break
+            end += 1
+        members = list(items[start:end])
+        whole = content(members)
+        groups.setdefault(members[0].content, (len(members), whole))
+        yield members, whole
+        start = end

@@ -1,0 +1,125 @@
+"""A job as the user asked for it, checked and with its defaults settled. Nothing is written here."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from prefect_chunks.engine.options import Options
+from prefect_chunks.engine.transform.steps import Step, resolve
+from prefect_chunks.engine.transform.version import Recipe, recipe_of, undrifted
+from prefect_chunks.sources.listing import is_paths, list_inputs
+from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.cleanup import SCRATCH
+from prefect_chunks.storage.features import as_json
+from prefect_chunks.storage.folder import Folder, open_folder
+from prefect_chunks.storage.redact import secrets_in
+from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.versions import job_folder
+
+ASYNC_CONCURRENCY = 16
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(repr=False)
+class Request:
+    source: Any
+    steps: list[Step]
+    output: str
+    options: Options
+
+    @classmethod
+    def of(cls, source: Any, transform: Any, output: Any, options: Options) -> "Request":
+        features = as_json(options.features) if len(options.features) else {}
+        steps = resolve(transform, options.fn_kwargs)
+        return cls(source, steps, os.fspath(output), replace(options, features=features))
+
+    @cached_property
+    def folder(self) -> Folder:
+        return job_folder(self.output, self.options.storage_options)
+
+    @property
+    def is_export(self) -> bool:
+        return self.folder.url != open_folder(self.output).url
+
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return [step.function for step in self.steps]
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        return frozenset(secrets_in([vars(self.options), self._places]))
+
+    @cached_property
+    def _places(self) -> list[Any]:
+        return [self.output, self.options.checkpoints, self.source if self.names_files else None]
+
+    @cached_property
+    def names_files(self) -> bool:
+        return is_paths(self.source)
+
+    @cached_property
+    def raw_recipe(self) -> Recipe:
+        return recipe_of(self.functions, self.options.fn_kwargs)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return undrifted(self.raw_recipe)
+
+    @property
+    def code_version(self) -> str:
+        """The value of `version` that stands for this run's code."""
+        return self.options.version or self.recipe.code_version
+
+    def parts(self, generation: str) -> dict[str, str]:
+        """All that a call's result depends on, other than its input, by name."""
+        options = self.options
+        batching = ("batched", "batch_size", "batch_format") if options.batched else ("batched",)
+        return {
+            **self.recipe.arguments,
+            **{name: str(getattr(options, name)) for name in batching},
+            "version": self.code_version,
+            "the generation (refresh)": generation,
+        }
+
+    def work(self, generation: str) -> str:
+        return digest(self.parts(generation))
+
+    @property
+    def concurrency(self) -> int | None:
+        waits = any(step.is_async for step in self.steps)
+        return self.options.concurrency or (ASYNC_CONCURRENCY if waits else None)
+
+    def workers(self) -> int:
+        if "memory://" in str(self._places):
+            return 0  # No other process can see it.
+        if self.options.workers is not None:
+            return min(self.options.workers, self.concurrency or self.options.workers)
+        return 0 if self.concurrency else 1 if any(s.is_class for s in self.steps) else cores()
+
+    def list_inputs(self) -> list[Input]:
+        options = self.options
+        own = [
+            self.folder,
+            open_folder(self.output),
+            open_folder(options.checkpoints or self.output),
+        ]
+        return list_inputs(
+            self.source,
+            format=options.format or None,
+            read_options=options.read_options,
+            storage_options=options.source_options,
+            exclude=[folder.url for folder in own],
+        )
+
+    def local_scratch(self, checkpoints: Folder) -> Folder:
+        """A local folder for unpacked input and downloads, which the job's next run also cleans."""
+        if checkpoints.is_local:
+            return checkpoints.sub(SCRATCH)
+        name = f"prefect-chunks-{os.getuid()}-{digest(str(self.folder))}"
+        return open_folder(os.path.join(tempfile.gettempdir(), name))

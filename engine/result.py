@@ -1,0 +1,97 @@
+"""What a run gives back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import pyarrow as pa
+
+from prefect_chunks.engine.results import Failure, Ledger
+from prefect_chunks.storage.folder import Url
+from prefect_chunks.storage.loading import load
+from prefect_chunks.storage.notes import for_datasets
+from prefect_chunks.storage.parts import Saved
+from prefect_chunks.storage.tables import concat
+from prefect_chunks.storage.versions import job_folder, read_manifest
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+class Access:
+    """What a result needs to load its rows. It may hold keys, so it is never pickled or shown."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        trial: Sequence[Saved] = (),
+    ) -> None:
+        self.url, self.options, self.trial = url, options, trial
+
+    def __reduce__(self) -> Any:
+        return Access, ()
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str
+    version: int | None
+    """The current version, which an earlier run published if nothing changed. None for a trial."""
+    rows: int
+    chunks: int
+    chunks_reused: int
+    calls: int
+    """Calls made in this run. A call counts once however often it is retried."""
+    errors: int
+    """Input rows that were set aside."""
+    calls_reused: int = 0
+    published: bool = False
+    """Whether this run made a new version."""
+    _access: Access = field(default_factory=Access, repr=False, compare=False)
+
+    def load(self) -> "Dataset":
+        """The rows of this version, or of this trial."""
+        from datasets import Dataset
+
+        access = self._access
+        if self.version is not None:
+            return load(access.url or self.output, self.version, storage_options=access.options)
+        table = concat([saved.table() for saved in access.trial])
+        return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
+
+    def load_errors(self) -> "Dataset":
+        """The rows that were set aside: see `load_errors`."""
+        access = self._access
+        if self.version is None:
+            return _as_dataset(failures_in(access.trial))
+        return load_errors(access.url or self.output, self.version, storage_options=access.options)
+
+
+def failures_in(chunks: Iterable[Saved]) -> Iterable[Failure]:
+    for saved in chunks:
+        if saved.section.errors:
+            yield from Ledger.decode(saved.read(saved.section.ledger)).failures
+
+
+def published_failures(
+    url: Url, version: int | None, storage_options: Mapping[str, Any] | None
+) -> Iterable[Failure]:
+    folder = job_folder(url, storage_options)
+    files = read_manifest(folder, version).files
+    return failures_in(saved for file in files for saved in file.part.saved(folder, file.name))
+
+
+def load_errors(
+    url: Url, version: int | None = None, *, storage_options: Mapping[str, Any] | None = None
+) -> "Dataset":
+    """The rows that `max_errors` set aside: `place`, `error`, `input` (as JSON) and `traceback`."""
+    return _as_dataset(published_failures(url, version, storage_options))
+
+
+def _as_dataset(failures: Iterable[Failure]) -> "Dataset":
+    from datasets import Dataset
+
+    schema = pa.schema([(name, pa.large_string()) for name in Failure.__struct_fields__])
+    return Dataset(pa.Table.from_pylist(msgspec.to_builtins(list(failures)), schema))

@@ -1,0 +1,93 @@
+"""A worker: does what the flow's process asks, as a process of its own or as a thread of that one."""
+
+import contextvars
+import ctypes
+import gc
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from prefect_chunks.engine.board import Board
+from prefect_chunks.engine.station import Setup, Station, Transform
+from prefect_chunks.engine.transform.calling import Policy
+from prefect_chunks.storage.errors import ChunksError
+
+Request = tuple[int, Callable[..., Any], tuple[Any, ...]]
+Reply = Callable[[int, Any, BaseException | None], None]
+_PR_SET_PDEATHSIG = 1
+
+
+class Desk:
+    """Runs requests in order, or side by side once it has a station whose calls are concurrent."""
+
+    def __init__(self, board: Board, reply: Reply) -> None:
+        self.board, self.reply = board, reply
+        self.station: Station | None = None
+        self.requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+
+    def serve(self) -> None:
+        while request := self.requests.get():
+            if self.station and self.station.caller.policy.concurrency:
+                run = contextvars.copy_context().run
+                threading.Thread(target=run, args=(self._answer, *request), daemon=True).start()
+            else:
+                self._answer(*request)
+            del request
+        if self.station:
+            self.station.caller.close()
+
+    def _answer(
+        self, number: int, function: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> None:
+        try:
+            self.reply(
+                number, function(self if function is install else self.station, *arguments), None
+            )
+        except BaseException as error:
+            plain = isinstance(error, ChunksError)  # Others may not survive pickling.
+            self.reply(
+                number, None, error if plain else RuntimeError(f"{type(error).__name__}: {error}")
+            )
+
+
+def install(
+    desk: Desk, setup: Setup, steps: Any, policy: Policy, expected: Mapping[str, str]
+) -> None:
+    desk.station = Station(setup, Transform(steps, expected), policy, desk.board)
+
+
+def main(channel: int, board: int) -> None:
+    if sys.platform == "linux":  # Ends this process with its parent, even inside a long C call.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    for descriptor in (channel, board):
+        os.set_inheritable(descriptor, False)
+    connection, sending = Connection(channel), threading.Lock()
+
+    def reply(*message: Any) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        with sending:
+            connection.send(message)
+
+    desk = Desk(Board(board), reply)
+
+    def receive() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                desk.requests.put(connection.recv())
+        os._exit(0)
+
+    import prefect_chunks.engine.chunk  # noqa: F401  While the parent is still planning.
+
+    # Parsing makes many small containers and no cycles, which would set off needless collections.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    threading.Thread(target=receive, daemon=True).start()
+    desk.serve()

@@ -1,0 +1,117 @@
+"""The flow's parameters: their declaration for the UI, and what Prefect is told of their values."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from prefect_chunks.engine.options import ESSENTIALS, Options
+from prefect_chunks.sources.listing import is_paths
+from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.redact import MASK, redact, secrets_in
+
+_MOST_PATHS_SHOWN = 3
+
+
+def signature() -> inspect.Signature:
+    """The three essentials as text, then every option."""
+    kind = inspect.Parameter
+    essentials = [
+        kind(
+            name,
+            kind.POSITIONAL_OR_KEYWORD,
+            annotation=str | list[str] if name == "source" else str,
+        )
+        for name in ESSENTIALS
+    ]
+    defaults = Options()
+    options = [
+        kind(
+            option.name,
+            kind.KEYWORD_ONLY,
+            default=getattr(defaults, option.name),
+            annotation=option.type,
+        )
+        for option in dataclasses.fields(Options)
+    ]
+    return inspect.Signature([*essentials, *options])
+
+
+def describe_parameters() -> str:
+    """The section of a docstring from which Prefect takes the form's descriptions."""
+    helps = ESSENTIALS | {f.name: f.metadata["help"] for f in dataclasses.fields(Options)}
+    return "Args:\n" + "".join(f"    {name}: {text}\n" for name, text in helps.items())
+
+
+def summarise(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters that are small and hold neither rows nor secrets, to stand for the real ones."""
+    shown = {name: _option(name, value) for name, value in arguments.items()}
+    return shown | {
+        "source": _source(arguments["source"]),
+        "transform": name_of(arguments["transform"]),
+    }
+
+
+def _option(name: str, value: Any) -> Any:
+    if name in ("fn_kwargs", "features", "read_options") or name.endswith("storage_options"):
+        return dict.fromkeys(map(str, getattr(value, "names", None) or value or ()), MASK)
+    if name == "remove_columns":
+        return [value] if isinstance(value, str) else list(map(str, value or ()))
+    if isinstance(value, str | os.PathLike) or (name == "version" and value is not None):
+        return redact(os.fspath(value) if isinstance(value, os.PathLike) else str(value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def _source(source: Any) -> str:
+    if is_paths(source):
+        paths = source if isinstance(source, list | tuple) else [source]
+        more = len(paths) - _MOST_PATHS_SHOWN
+        shown = [redact(os.fspath(path)) for path in paths[:_MOST_PATHS_SHOWN]]
+        return ", ".join(shown) + f" and {more:,} more" * (more > 0)
+    if isinstance(source, range):
+        return repr(source)
+    count = f" of {len(source):,} rows" if isinstance(source, Sized) else ""
+    return f"{type(source).__name__}{count}, in memory"
+
+
+def name_of(transform: Any) -> str:
+    if isinstance(transform, list | tuple):
+        return " then ".join(map(name_of, transform))
+    if transform is None or isinstance(transform, str):
+        return transform or "none"
+    if hasattr(transform, "func"):
+        return name_of(transform.func)
+    return str(getattr(transform, "__name__", type(transform).__name__)).strip("<>")
+
+
+def run_name(parameters: Mapping[str, Any]) -> str:
+    transform = name_of(parameters["transform"]).rpartition(":")[2]
+    output = redact(str(parameters["output"])).partition("?")[0].rstrip("/").rpartition("/")[2]
+    return f"{'concatenate' if transform == 'none' else transform} → {output}"
+
+
+def refuse_literal_secrets(parameters: Mapping[str, Any]) -> None:
+    """A deployment's parameters are stored and shown in clear, so they may only name secrets."""
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {} if "$ref" in value else {key: literal(item) for key, item in value.items()}
+        return None if hasattr(value, "get_block_type_slug") else value
+
+    for name, value in parameters.items():
+        keys = name.endswith("storage_options") and any(
+            isinstance((value or {}).get(key), str) and value[key] not in _LOGIN_METHODS
+            for key in ("key", "token")
+        )
+        if keys or any(secrets_in(literal(value))):
+            raise UsageError(
+                f"The parameter {name!r} holds a secret, which Prefect stores and shows in clear for "
+                "a deployment. Save storage keys in an AwsCredentials, MinIOCredentials or Secret "
+                "block and pass credentials='aws-credentials/NAME'. For the transform, read the "
+                "secret from the environment, or save it in a Secret block and give fn_kwargs the "
+                'value {"$ref": {"block_document_slug": "secret/NAME"}}.'
+            )
+
+
+_LOGIN_METHODS = ("anon", "google_default", "cloud")

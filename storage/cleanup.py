@@ -1,0 +1,104 @@
+"""Deleting what no kept version needs. Only names that this package makes are ever candidates."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from prefect_chunks.storage.folder import Folder, Stat
+from prefect_chunks.storage.inventory import Inventory
+from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, Job
+from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.local import final_name
+from prefect_chunks.storage.sealed import seal
+from prefect_chunks.storage.versions import DATA, INFO, MANIFEST, STAMPS, STATE
+
+SCRATCH = "scratch"
+PLAN = "_versions/plan.json"
+_UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
+_REPLACED = {STATE, INFO, STAMPS, MARKER, PLAN}
+
+
+@dataclass
+class Garbage:
+    unused: dict[str, Stat]
+    """In the job's folder: pruned versions, and what a killed run left half-done."""
+    spent: dict[str, Stat]
+    """In the checkpoint folder: files whose purpose is served."""
+    unpublished: dict[str, Stat]
+    """In the checkpoint folder: finished work that no version holds."""
+
+
+def find_garbage(job: Job, spent_prefix: str | None = None) -> Garbage:
+    """Sort the job's files. Checkpoints that start with `spent_prefix` hold nothing new."""
+    history = job.history
+    needed = {*history.kept, *(f.name for m in history.kept.values() for f in m.stored)}
+    unreadable = history.damage or not history.kept  # Then data files may hold the only copy.
+    garbage = Garbage({}, {}, {})
+    for name, stat in job.files.items():
+        final = final_name(name)
+        versioned = MANIFEST.fullmatch(final) or DATA.fullmatch(final)
+        half_written = final != name and (versioned or final in _REPLACED)
+        if half_written or (versioned and name not in needed and not unreadable):
+            garbage.unused[name] = stat
+    for name, stat in job.pending.items():
+        final = final_name(name)
+        if match := CHECKPOINT.fullmatch(final):
+            spent = int(match[1]) < job.computed or name.startswith(spent_prefix or "/")
+        elif final == GENERATION:
+            spent = history.head is not None and job.generation() == history.head.generation
+        elif _UNPACKED.fullmatch(final):
+            spent = True
+        else:
+            continue
+        (garbage.spent if spent or final != name else garbage.unpublished)[name] = stat
+    return garbage
+
+
+def remove(job: Job, lease: Lease, unused: Collection[str], pending: Collection[str]) -> None:
+    """Delete files that were listed before this call, if the lease is still held.
+
+    Names are never reused, so a run that is paused after that check cannot harm a later run's files.
+    """
+    if unused or pending:
+        lease.confirm()
+    manifests = [name for name in unused if MANIFEST.fullmatch(name)]
+    job.folder.delete(manifests)  # First, so that no manifest outlives its data.
+    job.folder.delete([name for name in unused if not MANIFEST.fullmatch(name)])
+    job.checkpoints.delete(list(pending))
+    job.checkpoints.remove_empty([*pending, f"{SCRATCH}/"])
+
+
+def tidy(
+    job: Job, lease: Lease, inventory: Inventory, own_prefix: str, keep_checkpoints: bool
+) -> None:
+    """After a successful run: prune old versions, and delete the checkpoints that are spent."""
+    before = set(job.files)
+    job.list_again()
+    garbage = find_garbage(job, own_prefix)
+    spent = [
+        n
+        for n in garbage.spent
+        if not (keep_checkpoints and CHECKPOINT.fullmatch(n) and n.endswith(".arrow"))
+    ]
+    remove(job, lease, garbage.unused, spent)
+    kept = {file.name for manifest in job.history.kept.values() for file in manifest.stored}
+    whole = {
+        name for name in kept & job.files.keys() if name in inventory.intact or name not in before
+    }
+    if whole != inventory.trusted:
+        record_stamps(job, whole)
+
+
+def record_stamps(job: Job, whole: Collection[str]) -> None:
+    """Note how the files known to be whole look, so that later runs need not read them."""
+    stamps = {name: job.files[name].stamp for name in whole if name in job.files}
+    job.folder.write(STAMPS, [seal({name: stamp for name, stamp in stamps.items() if stamp})])
+
+
+def clear_scratch(scratch: Folder) -> None:
+    """Delete unpacked input and cached downloads."""
+    if scratch.is_local:  # A remote one is among the checkpoints, so `tidy` has emptied it.
+        scratch.delete(
+            [name for name in scratch.list() if _UNPACKED.fullmatch(f"{SCRATCH}/{name}")]
+        )
+        scratch.remove_empty()

@@ -1,0 +1,72 @@
+"""Finding every whole chunk that a job has stored, and naming what is damaged."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.job import CHECKPOINT, Job
+from prefect_chunks.storage.parts import Inspection, Part, Saved, inspect_part
+from prefect_chunks.storage.versions import DATA, STAMPS, File, read_cache
+
+Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Sequence[Any]]
+"""Applies a picklable function to each item: in threads here, or on a cluster."""
+
+
+@dataclass
+class Inventory:
+    saved: list[Saved] = field(default_factory=list)
+    """Whole chunks and saved calls, those of the newest published version first."""
+    intact: set[str] = field(default_factory=set)
+    """The published files that a new version may keep."""
+    trusted: set[str] = field(default_factory=set)
+    """Those of them that were not read, because they look as they did when last found whole."""
+    damage: list[str] = field(default_factory=list)
+
+
+def _inspect(file: tuple[Folder, str, Part | None]) -> Inspection:
+    return inspect_part(*file)
+
+
+def take_inventory(job: Job, work: str | None, spread: Spread, trust: bool = True) -> Inventory:
+    """What is stored for one version of the transform, or with None for all of them.
+
+    Checkpoints are read in full. With `trust`, a published file is read only if its size or time
+    differs from when it was last found whole.
+    """
+    folder, history = job.folder, job.history
+    published: dict[str, File] = {}
+    for manifest in sorted(history.kept.values(), key=lambda m: -m.version):
+        published.update((file.name, file) for file in manifest.stored)
+    files: list[tuple[Folder, str, Part | None]] = [
+        (folder, name, file.part)
+        for name, file in published.items()
+        if work in (None, file.part.sections[0].work)
+    ]
+    if history.damage or not history.kept:  # Data files describe themselves.
+        files += [(folder, n, None) for n in job.files if DATA.fullmatch(n) and n not in published]
+    for name in sorted(job.pending, key=lambda name: not name.endswith(".arrow")):
+        if (match := CHECKPOINT.fullmatch(name)) and (work or match[2]).startswith(match[2]):
+            files.append((job.checkpoints, name, None))
+
+    stamps = read_cache(folder, STAMPS, dict[str, str]) if trust and STAMPS in job.files else None
+    trusted = {n for n, stat in job.files.items() if stamps and stamps.get(n) == stat.stamp}
+    doubtful = [file for file in files if not (file[2] and file[1] in trusted)]
+    inspected = dict(zip((file[1] for file in doubtful), spread(_inspect, doubtful), strict=True))
+
+    inventory = Inventory(
+        [], set(trusted), trusted, [folder.place(name) for name in history.damage]
+    )
+    for home, name, known in files:
+        found = inspected.get(name) or Inspection(known, known.sections if known else [], True)
+        if found.intact:
+            inventory.intact.add(name)
+        else:
+            inventory.damage.append(home.place(name))
+        if found.part and not name.startswith("data/cast-") and (found.intact or home is folder):
+            good = set(found.good)
+            saved = found.part.saved(home, name)
+            inventory.saved += [
+                s for s in saved if s.section in good and work in (None, s.section.work)
+            ]
+    return inventory

@@ -1,0 +1,175 @@
+"""The right to change a job, held by one run at a time.
+
+On local disk it is a file lock, which the system frees when its holder dies. Elsewhere it is a key
+that is written conditionally, renewed, and taken over once it expires.
+"""
+
+import fcntl
+import math
+import os
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from prefect_chunks.storage.errors import LeaseLostError, StorageError
+from prefect_chunks.storage.folder import Folder, Stat
+from prefect_chunks.storage.sealed import seal
+from prefect_chunks.storage.versions import fence, read_cache
+
+LEASE = "_versions/lease"
+
+
+class _Claim(msgspec.Struct):
+    token: str
+    expires: float
+
+
+def _seconds() -> float:
+    return float(os.environ.get("PREFECT_CHUNKS_LEASE_SECONDS", 60))
+
+
+def _lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_locked(path: Path) -> bool | None:
+    """Whether a live process has locked this file. None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            return not _lock(file.fileno(), fcntl.LOCK_SH)
+    except (FileNotFoundError, PermissionError):
+        return None
+
+
+def _witness(token: str) -> Path:
+    """A file that a remote lease's holder locks, so that its host can tell when it has died."""
+    return Path(tempfile.gettempdir(), f"prefect-chunks-{token}.lock")
+
+
+def holder(folder: Folder) -> str | None:
+    """The token of the run that holds the job's lease."""
+    if folder.is_local:
+        path = Path(folder.path(LEASE))
+        return path.read_text() if _is_locked(path) else None
+    claim = read_cache(folder, LEASE, _Claim)
+    live = claim and claim.expires > time.time() and _is_locked(_witness(claim.token)) is not False
+    return claim.token if claim and live else None
+
+
+class Lease:
+    """A lease on local disk, which cannot be lost while this process lives."""
+
+    expires = math.inf
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.token = secrets.token_hex(16)
+        self.waited = False
+        with folder.attempt("write", LEASE):
+            self._descriptor = os.open(self._lock_file(), os.O_RDWR | os.O_CREAT, 0o666)
+
+    def _lock_file(self) -> Path:
+        path = Path(self.folder.path(LEASE))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def take(self) -> bool:
+        if taken := _lock(self._descriptor):
+            with self.folder.attempt("write", LEASE):
+                os.pwrite(self._descriptor, self.token.encode(), 0)
+        return taken
+
+    def check(self) -> None:
+        """Raise `LeaseLostError` if the lease is known to be lost. Quick enough to poll."""
+
+    def confirm(self) -> None:
+        """Prove to storage that the lease is still ours, before a commit or a delete."""
+
+    def release(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # Also for children that inherited it.
+        os.close(self._descriptor)
+
+
+class _RemoteLease(Lease):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        _lock(self._descriptor)
+        self._stat: Stat | None = None
+        self._writing = threading.Lock()
+        self._released = threading.Event()
+
+    def _lock_file(self) -> Path:
+        return _witness(self.token)
+
+    def _write(self, expires: float) -> bool:
+        self._stat = self.folder.swap(LEASE, seal(_Claim(self.token, expires)), self._stat)
+        self.expires = expires if self._stat else 0
+        return self._stat is not None
+
+    def take(self) -> bool:
+        seen = self.folder.stat(LEASE)
+        claim = read_cache(self.folder, LEASE, _Claim) if seen else None
+        died = claim and _is_locked(_witness(claim.token)) is False
+        if claim and claim.expires > time.time() and not died:
+            return False
+        self._stat = seen
+        if not self._write(time.time() + _seconds()):
+            return False
+        if claim and died:
+            _witness(claim.token).unlink(missing_ok=True)
+        elif claim and claim.expires:
+            fence(self.folder)  # Its holder may only be paused, one step before its commit.
+        threading.Thread(target=self._renew, daemon=True).start()
+        return True
+
+    def _renew(self) -> None:
+        with suppress(LeaseLostError):
+            while not self._released.wait(_seconds() / 4):
+                with suppress(StorageError):  # There are three more chances before it expires.
+                    self.confirm()
+
+    def check(self) -> None:
+        if time.time() > self.expires:
+            self.confirm()
+
+    def confirm(self) -> None:
+        with self._writing:
+            if not (self._stat and self._write(time.time() + _seconds())):
+                raise LeaseLostError(
+                    f"Another run took over {self.folder} while this one was paused or cut off. "
+                    "This run has stopped without changing the output, and that one has its work."
+                )
+
+    def release(self) -> None:
+        self._released.set()
+        with self._writing, suppress(StorageError):  # Then the unlocked witness speaks for us.
+            if self._stat:
+                self._write(0)
+            self._stat = None
+            _witness(self.token).unlink(missing_ok=True)
+        super().release()
+
+
+@contextmanager
+def hold(folder: Folder, say: Callable[[str], None]) -> Iterator[Lease]:
+    """Hold the job's lease, waiting for as long as another run has it."""
+    lease = Lease(folder) if folder.is_local else _RemoteLease(folder)
+    try:
+        while not lease.take():
+            if not lease.waited:
+                say(f"Another run is working on {folder}. Waiting for it to end.")
+            lease.waited = True
+            time.sleep(0.1 if folder.is_local else 0.5)
+        yield lease
+    finally:
+        lease.release()

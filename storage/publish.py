@@ -1,0 +1,172 @@
+"""From finished chunks to the files of a version, writing as few bytes as possible."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from prefect_chunks.storage.errors import DamageError
+from prefect_chunks.storage.features import cast, cast_schema
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.inventory import Spread
+from prefect_chunks.storage.job import Job
+from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.parts import (
+    Content,
+    Part,
+    Saved,
+    inspect_part,
+    restored,
+    serialized,
+    write_part,
+)
+from prefect_chunks.storage.schemas import same_schema
+from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.versions import INFO, File, Manifest, new_data_name, read_manifest
+
+_LARGE = 4 << 20  # A checkpoint of this size is published as it is.
+_JOINED = 32 << 20  # Smaller ones are joined into files of about this size.
+_MOST_SMALL_FILES = 64  # Past this many, the small files of earlier versions are joined too.
+_READ_AHEAD = 16
+
+
+@dataclass
+class Draft:
+    """A version that is not stored yet."""
+
+    chunks: Sequence[Saved]
+    schema: pa.Schema
+    features: Mapping[str, Any]
+    generation: str
+    run: str
+
+
+def publish(
+    job: Job, lease: Lease, draft: Draft, intact: Collection[str], keep: int, spread: Spread
+) -> bool:
+    """Commit the draft as a new version, unless it equals the current one. Return whether it did.
+
+    A failure or a kill at any point leaves the current version and every checkpoint as they were.
+    """
+    history, features = job.history, digest(draft.features)
+    keepable: dict[str, File] = {}
+    for manifest in sorted(
+        history.kept.values(), key=lambda m: (m.features == features, m.version)
+    ):
+        for file in manifest.files:
+            if file.name in intact and same_schema(file.part.schema, draft.schema):
+                same_cast = manifest.features == features and file.shown.name in intact
+                keepable[file.name] = file if same_cast else File(file.name, file.part)
+
+    layout = _lay_out(draft.chunks, keepable)
+    stored = iter(
+        spread(
+            partial(_store, job.folder, job.checkpoints.url, draft.schema),
+            [group for group in layout if not isinstance(group, File)],
+        )
+    )
+    files = [group if isinstance(group, File) else next(stored) for group in layout]
+    if draft.features:
+        has_rows = any(saved.section.rows for saved in draft.chunks)
+        schema = cast_schema(draft.schema, draft.features, has_rows)
+        uncast = [file for file in files if file.cast is None]
+        casts = spread(partial(_cast, job.folder, schema, draft.features), uncast)
+        for file, result in zip(uncast, casts, strict=True):
+            file.cast = result
+
+    number = history.number + 1
+    manifest = Manifest(number, _now(), files, features, draft.generation, draft.run, number)
+    if history.head and history.head.fingerprint == manifest.fingerprint and not history.damage:
+        return False
+    _commit(job, lease, manifest, keep)
+    return True
+
+
+def roll_back(job: Job, lease: Lease, version: int, keep: int) -> Manifest:
+    """Publish the files of a kept version as a new version."""
+    old = read_manifest(job.folder, version)
+    for file in old.files:
+        if not inspect_part(job.folder, file.shown.name, file.shown.part).intact:
+            raise DamageError(
+                f"Version {version} cannot be restored: {job.folder.place(file.shown.name)} is "
+                "damaged or missing. Nothing was changed."
+            )
+    manifest = msgspec.structs.replace(
+        old,
+        version=job.history.number + 1,
+        created=_now(),
+        run="",
+        computed=job.computed,
+        origin=f"rollback to {version}",
+    )
+    _commit(job, lease, manifest, keep)
+    return manifest
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def _commit(job: Job, lease: Lease, manifest: Manifest, keep: int) -> None:
+    lease.confirm()
+    job.folder.write(INFO, [b"{}"])  # Features travel in the data files, so they commit with them.
+    job.history.commit(manifest, keep)
+
+
+def _lay_out(chunks: Sequence[Saved], keepable: Mapping[str, File]) -> list[File | list[Saved]]:
+    """The version's files in order: those that stay, and the chunks of each one to be written."""
+    layout: list[File | list[Saved]] = []
+    at = size = 0
+    while at < len(chunks):
+        saved = chunks[at]
+        file = keepable.get(saved.name)
+        if file and saved.section == file.part.sections[0]:
+            run = chunks[at : at + len(file.part.sections)]
+            if [(s.name, s.section) for s in run] == [(file.name, s) for s in file.part.sections]:
+                layout.append(file)
+                at += len(run)
+                continue
+        if saved.size < _LARGE and layout and isinstance(layout[-1], list) and size < _JOINED:
+            layout[-1].append(saved)
+            size += saved.section.ledger.end - saved.section.ledger.start + saved.size
+        else:
+            layout.append([saved])
+            size = saved.size if saved.size < _LARGE else _JOINED
+        at += 1
+    small = {
+        f.name for f in layout if isinstance(f, File) and f.part.sections[-1].data.end < _LARGE
+    }
+    if len(small) > _MOST_SMALL_FILES + len(layout) // 2 and not all(
+        isinstance(group, File) for group in layout
+    ):
+        return _lay_out(chunks, {n: file for n, file in keepable.items() if n not in small})
+    return layout
+
+
+def _store(folder: Folder, checkpoints: str, schema: pa.Schema, group: list[Saved]) -> File:
+    name, first = new_data_name(), group[0]
+    if len(group) == 1 and first.folder.url == checkpoints and same_schema(first.schema, schema):
+        folder.copy(first.folder, first.name, name)
+        return File(name, Part([first.stored_schema], [first.section]))
+
+    def fetched(start: int) -> Iterable[Content]:
+        some = group[start : start + _READ_AHEAD]
+        restore = partial(restored, schema=schema)
+        return map(restore, some) if first.folder.is_local else folder.each(restore, some)
+
+    contents = chain.from_iterable(map(fetched, range(0, len(group), _READ_AHEAD)))
+    return File(name, write_part(folder, name, schema, contents))
+
+
+def _cast(folder: Folder, schema: pa.Schema, features: Mapping[str, Any], file: File) -> File:
+    name, own = new_data_name("cast"), schema.serialize().to_pybytes()
+    contents = (
+        Content(saved.section, own, serialized(cast(saved.table(), schema, features)), b"")
+        for saved in file.part.saved(folder, file.name)
+    )
+    return File(name, write_part(folder, name, schema, contents))

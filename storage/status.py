@@ -1,0 +1,81 @@
+"""Looking at a job from outside a run."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from prefect_chunks.storage.cleanup import PLAN, record_stamps
+from prefect_chunks.storage.errors import DamageError, NotPublishedError
+from prefect_chunks.storage.folder import Url
+from prefect_chunks.storage.inventory import take_inventory
+from prefect_chunks.storage.job import CHECKPOINT, MARKER, Job
+from prefect_chunks.storage.lease import holder
+from prefect_chunks.storage.parts import Section, read_footer
+from prefect_chunks.storage.versions import STATE, job_folder, read_cache
+
+
+class _LastPlan(msgspec.Struct):
+    keys: list[str] = []
+
+
+@dataclass(frozen=True)
+class Status:
+    running: bool
+    version: int | None
+    published: datetime | None
+    rows: int
+    errors: int
+    chunks: int
+    """How many the latest run planned."""
+    chunks_done: int
+    unpublished_calls: int
+    """Calls that are saved in checkpoints, for a later run to reuse."""
+
+
+def find_job(
+    output: Url, storage_options: Mapping[str, Any] | None = None, checkpoints: Url | None = None
+) -> Job:
+    job = Job.read(job_folder(output, storage_options), checkpoints, storage_options)
+    if MARKER not in job.files and STATE not in job.files:
+        raise NotPublishedError(f"There is no job at {job.folder}. Check the path.")
+    return job
+
+
+def status(
+    output: Url, *, storage_options: Mapping[str, Any] | None = None, checkpoints: Url | None = None
+) -> Status:
+    """What is published and how far the latest run has come. It can be called during a run."""
+    job = find_job(output, storage_options, checkpoints)
+    head = job.history.head
+
+    def section(name: str) -> Section | None:
+        with suppress(FileNotFoundError, DamageError):  # A running job may have just deleted it.
+            return read_footer(job.checkpoints, name, job.pending[name].size).sections[0]
+        return None
+
+    names = [n for n in job.pending if (m := CHECKPOINT.fullmatch(n)) and int(m[1]) >= job.computed]
+    pending = [found for found in job.checkpoints.each(section, names) if found]
+    stored = [*pending, *(s for manifest in job.history.kept.values() for s in manifest.sections)]
+    keys = (read_cache(job.folder, PLAN, _LastPlan) or _LastPlan()).keys
+    return Status(
+        running=holder(job.folder) is not None,
+        version=head.version if head else None,
+        published=head.created if head else None,
+        rows=head.total("rows") if head else 0,
+        errors=head.total("errors") if head else 0,
+        chunks=len(keys),
+        chunks_done=len({s.key for s in stored}.intersection(keys)),
+        unpublished_calls=sum(s.calls for s in pending),
+    )
+
+
+def verify(job: Job) -> list[str]:
+    """Read every kept file and checkpoint in full, and return the places of the damaged ones."""
+    inventory = take_inventory(job, None, job.folder.each, trust=False)
+    if inventory.damage:
+        record_stamps(job, inventory.intact)  # So that the next run does not trust them.
+    return inventory.damage
