@@ -69,11 +69,10 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
     return result
 
 
-# Prefect builds the form, and finds a deployed flow again, from these.
+# Prefect builds the form from these.
 map_chunks.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
 map_chunks.__annotations__ = {name: p.annotation for name, p in _SIGNATURE.parameters.items()}
 map_chunks.__doc__ = f"{inspect.getdoc(map_chunks)}\n\n{parameters.describe_parameters()}"
-map_chunks.__module__ = "prefect_chunks"
 
 
 class ChunksFlow(Flow[..., Result]):
