@@ -5,8 +5,8 @@
     .checkpoints/<name>.<owner>.pending              it is being put in place or deleted
     .checkpoints/<owner>.staging/                    a save is writing here
 
-A pending marker hides its checkpoint, so deleting the marker is the commit. It names the files that
-may be cleared away if its owner never returns.
+A marker names the files to clear away if its owner never returns, and hides their checkpoint. The
+commit is emptying it, not deleting it, so that saving works where deletes are refused.
 """
 
 import os
@@ -36,6 +36,7 @@ _OWNER = r"(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-(?P<time>\d+)-[0-9a-f]{8}"
 _PENDING = re.compile(rf"(?P<name>[^/]+)\.{_OWNER}\.pending")
 _STAGING = re.compile(rf"(prefect-chunks-)?{_OWNER}\.staging")
 _ABANDONED_SECONDS = 24 * 3600
+_to_clear: set[str] = set()  # Markers of this process that it has finished with.
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,12 @@ class Record(msgspec.Struct):
 
 class Pending(msgspec.Struct):
     paths: list[str]
+    deleting: bool = False
     keep_metrics: bool = False
+
+    def hides(self, present: Iterable[str]) -> bool:
+        """A checkpoint on its way out stays listed until it has lost a file."""
+        return set(self.paths) != set(present) if self.deleting else bool(self.paths)
 
 
 @dataclass
@@ -95,7 +101,6 @@ class StepFolder:
         self._name = re.compile(
             rf"checkpoint_([0-9]+)(?:_([0-9]{{8}}_[0-9]{{6}}))?{re.escape(suffix)}"
         )
-        self._unfinished: set[str] = set()  # Our own markers whose deletion failed.
 
     def parse(self, text: str) -> Name | None:
         if match := self._name.fullmatch(text):
@@ -109,27 +114,28 @@ class StepFolder:
         return Name(f"checkpoint_{step}{stamp}{self.suffix}", step, when)
 
     def listing(self) -> Listing:
-        found = self.folder.list()
-        # A marker is written before its files, so one that hides them is seen by a later listing.
-        earlier = [path.removeprefix(f"{OURS}/") for path in found if path.startswith(f"{OURS}/")]
-        notes = {*earlier, *self.ours.list()}
-        pending = {
+        groups: dict[str, dict[str, str]] = {}
+        for path, stat in self.folder.list("checkpoint_").items():
+            groups.setdefault(path.partition("/")[0], {})[path] = _stamp(stat)
+        notes = self.ours.list("checkpoint_")  # Second, because a marker precedes its files.
+        pending = self._pending(notes)
+        markers = self.ours.each(lambda note: read_cache(self.ours, note, Pending), pending)
+        for name, marker in zip(pending.values(), markers, strict=True):
+            if marker is None or marker.hides(groups.get(name.text, {})):
+                groups.pop(name.text, None)
+        records = (note.removesuffix(".json") for note in notes if note.endswith(".json"))
+        whole = {name: groups[name.text] for name in self._in_order(groups)}
+        return Listing(whole, self._in_order(records), pending)
+
+    def _pending(self, notes: Iterable[str]) -> dict[str, Name]:
+        return {
             note: name
             for note in notes
             if (match := _PENDING.fullmatch(note)) and (name := self.parse(match["name"]))
         }
-        groups: dict[str, dict[str, str]] = {}
-        for path, stat in found.items():
-            groups.setdefault(path.partition("/")[0], {})[path] = _stamp(stat)
-        whole = {name for text in groups if (name := self.parse(text))} - set(pending.values())
-        records = [
-            self.parse(note.removesuffix(".json")) for note in notes if note.endswith(".json")
-        ]
-        return Listing(
-            {name: groups[name.text] for name in sorted(whole, key=lambda name: name.order)},
-            sorted(filter(None, records), key=lambda name: name.order),
-            pending,
-        )
+
+    def _in_order(self, texts: Iterable[str]) -> list[Name]:
+        return sorted(filter(None, map(self.parse, texts)), key=lambda name: name.order)
 
     def record(self, name: Name) -> Record | None:
         return read_cache(self.ours, f"{name.text}.json", Record)
@@ -175,7 +181,8 @@ class StepFolder:
                 )
             stamps = {path: _stamp(stat) for path, stat in zip(paths, stats, strict=True) if stat}
             self.ours.write(f"{name.text}.json", [seal(Record(stamps, metrics))])
-            self.ours.delete([marker])
+            self.ours.write(marker, [seal(Pending([]))])
+            _to_clear.add(marker)
         except BaseException:
             with suppress(StorageError):
                 self.clear(name, marker)
@@ -194,7 +201,7 @@ class StepFolder:
             name = self.name(step, max([now, *times]) if rivals or stamped else None)
             marker = self._mark(name, Pending([]))
             # Of two saves that want one name, at least one sees the other here and steps back.
-            others = [n for m, n in self.listing().pending.items() if m != marker]
+            others = [n for m, n in self._pending(self.ours.list(name.text)).items() if m != marker]
             if name not in others and not self._exists(name):
                 self.ours.write(marker, [seal(Pending([name.text + tail for tail in tails]))])
                 return name, marker
@@ -218,12 +225,12 @@ class StepFolder:
             _sync(self.folder.url)
 
     def delete(self, name: Name, paths: Iterable[str], keep_metrics: bool) -> None:
-        """Delete these files of a checkpoint. It is unlisted first, so it is never seen in part."""
-        self.clear(name, self._mark(name, Pending(list(paths), keep_metrics)))
+        """Delete these files of a checkpoint. It is never listed in part."""
+        self.clear(name, self._mark(name, Pending(list(paths), True, keep_metrics)))
 
     def clear(self, name: Name, marker: str) -> None:
         """Delete the files that a marker names, and then the marker."""
-        self._unfinished.add(marker)
+        _to_clear.add(marker)
         pending = read_cache(self.ours, marker, Pending)
         if pending and (paths := pending.paths):
             self.folder.delete(paths)
@@ -237,13 +244,13 @@ class StepFolder:
             else:
                 self.ours.delete([f"{name.text}.json"])
         self.ours.delete([marker])
-        self._unfinished.discard(marker)
+        _to_clear.discard(marker)
 
-    def leftovers(self, listing: Listing) -> Iterator[tuple[Name, str]]:
-        """The markers of saves and deletions that will never finish."""
-        for marker, name in listing.pending.items():
+    def leftovers(self) -> Iterator[tuple[Name, str]]:
+        """The markers that nobody is working under any more."""
+        for marker, name in self._pending(self.ours.list("checkpoint_")).items():
             owner = _PENDING.fullmatch(marker)
-            if marker in self._unfinished or (owner and _is_abandoned(owner)):
+            if marker in _to_clear or (owner and _is_abandoned(owner)):
                 yield name, marker
 
     def clear_staging(self) -> None:

@@ -34,7 +34,6 @@ class StepCheckpoint:
     timestamp: datetime | None
     """The one in the name, in UTC."""
     _folder: Folder = field(repr=False, compare=False)
-    _files: tuple[str, ...] = field(repr=False, compare=False)
 
     @contextmanager
     def local(self) -> Iterator[Path]:
@@ -42,10 +41,12 @@ class StepCheckpoint:
         if self._folder.is_local:
             yield Path(self.path)
             return
+        name = self.path.rpartition("/")[2]
+        files = [f"{name}/{inner}" for inner in self._folder.sub(name).list()] or [name]
         with tempfile.TemporaryDirectory(prefix="prefect-chunks-") as scratch:
             local = open_folder(scratch)
-            self._folder.each(lambda name: local.copy(self._folder, name, name), self._files)
-            yield Path(scratch, self._files[0].partition("/")[0])
+            self._folder.each(lambda file: local.copy(self._folder, file, file), files)
+            yield Path(scratch, name)
 
 
 class StepCheckpoints:
@@ -125,7 +126,7 @@ class StepCheckpoints:
 
     def list(self) -> list[StepCheckpoint]:
         """The whole checkpoints, by step and then by the timestamp in the name."""
-        return [self._entry(name, files) for name, files in self._stored.listing().files.items()]
+        return [self._entry(name) for name in self._stored.listing().files]
 
     def latest(self) -> StepCheckpoint | None:
         """The checkpoint of the highest step, or None if there is none."""
@@ -135,9 +136,8 @@ class StepCheckpoints:
         """The checkpoint with the best `metric`, or None if none has it."""
         if not self._metric:
             raise UsageError("best() needs a metric: pass StepCheckpoints(..., metric='loss').")
-        listing = self._stored.listing()
-        found = self._best(self._own(listing), 1)
-        return self._entry(found[0], listing.files[found[0]]) if found else None
+        found = self._best(self._own(self._stored.listing()), 1)
+        return self._entry(found[0]) if found else None
 
     def metrics(self) -> "pd.DataFrame":
         """A row for each step saved with metrics. `path` is missing where it has been deleted."""
@@ -145,7 +145,8 @@ class StepCheckpoints:
 
         listing = self._stored.listing()
         rows: dict[int, dict[str, Any]] = {}
-        names = [name for name in listing.records if name not in listing.pending.values()]
+        hidden = set(listing.pending.values()) - set(listing.files)
+        names = [name for name in listing.records if name not in hidden]
         for name, record in self._records(names).items():
             rows.pop(name.step, None)  # The step was saved again.
             if values := json.loads(record.metrics):
@@ -154,9 +155,9 @@ class StepCheckpoints:
         frame = pd.DataFrame(rows.values(), columns=None if rows else ["step", "path"])
         return frame[[*frame.columns.drop("path"), "path"]]
 
-    def _entry(self, name: Name, files: Mapping[str, str]) -> StepCheckpoint:
+    def _entry(self, name: Name) -> StepCheckpoint:
         folder = self._stored.folder
-        return StepCheckpoint(name.step, folder.path(name.text), name.time, folder, tuple(files))
+        return StepCheckpoint(name.step, folder.path(name.text), name.time, folder)
 
     def _encoded(self, metrics: Mapping[str, Any]) -> str:
         if self._keep_best and metrics and self._metric not in metrics:
@@ -194,8 +195,11 @@ class StepCheckpoints:
         return retention.best(own, count, score, self._mode)
 
     def _prune(self, saved: Name) -> None:
+        for name, marker in self._stored.leftovers():
+            _or_warn(partial(self._stored.clear, name, marker))
         listing = self._stored.listing()
         own = self._own(listing, None if self._keep else saved.step)
+        own = {name: own[name] for name in own if name not in listing.pending.values()}
         newest = {name: own[name] for name in {name.step: name for name in own}.values()}
         kept = {
             saved,
@@ -203,8 +207,6 @@ class StepCheckpoints:
             *self._best(newest, self._keep_best or 0),
             *(name for name in newest if self._keep_every and name.step % self._keep_every == 0),
         }
-        for name, marker in self._stored.leftovers(listing):
-            _or_warn(partial(self._stored.clear, name, marker))
         for name, record in own.items():
             if name not in kept:
                 _or_warn(partial(self._stored.delete, name, record.stamps, name in newest))

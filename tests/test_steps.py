@@ -224,23 +224,24 @@ def test_suffixes_keep_apart_and_timestamps_are_optional(tmp_path):
     assert steps(StepCheckpoints(tmp_path, suffix="")) == [1]
 
 
-def test_a_failed_delete_warns_and_is_tried_again(place, monkeypatch):
+@pytest.mark.parametrize("refused", ["checkpoint_1.mdl", ""], ids=["one", "every"])
+def test_a_failed_delete_warns_and_is_tried_again(place, refused, monkeypatch):
     checkpoints, kind = StepCheckpoints(place, keep=1), type(open_folder(place))
     save(checkpoints, 1)
     delete = kind.delete
 
     def refusing(folder, names):
         with folder.attempt("delete", names[0]):
-            if names == ["checkpoint_1.mdl"]:
+            if refused in ("", names[0]):
                 raise PermissionError("denied")
         delete(folder, names)
 
     with monkeypatch.context() as patch:
         patch.setattr(kind, "delete", refusing)
-        with pytest.warns(RuntimeWarning, match="was saved.*checkpoint_1.mdl: denied"):
+        with pytest.warns(RuntimeWarning, match="was saved.*checkpoint_.*: denied"):
             save(checkpoints, 2)
-    assert checkpoints.latest().step == 2
-    save(checkpoints, 3)
+    assert steps(checkpoints) == [1, 2]
+    save(StepCheckpoints(place, keep=1), 3)
     assert stored(place) == [".checkpoints/checkpoint_3.mdl.json", "checkpoint_3.mdl"]
 
 
