@@ -10,7 +10,7 @@ import pyarrow as pa
 from prefect_chunks.loader.cache import Cache, Entry, Need
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Cut, Input, Piece
-from prefect_chunks.sources.records import Columns, Malformed, table_of_records
+from prefect_chunks.sources.records import Malformed, table_of_records
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
@@ -90,7 +90,7 @@ def table_of_pieces(pieces: Pieces) -> pa.Table:
     parsed = []
     for source, piece in pieces:
         records = formats.read(formats.narrow(source, piece), piece)
-        rows = None if isinstance(records, Columns) else records.rows()
+        rows = records.rows() if records.as_table() is None else None
         for index, row in enumerate(rows or ()):
             if isinstance(row, Malformed):
                 raise SourceError(

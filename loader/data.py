@@ -21,7 +21,14 @@ from prefect_chunks.storage.parts import inspect_part
 from prefect_chunks.storage.schemas import Joiner, read_schema
 from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.tables import as_table, conform, with_ranges
-from prefect_chunks.storage.versions import STAMPS, File, read_cache, read_manifest
+from prefect_chunks.storage.versions import (
+    EXPORT_SUFFIXES,
+    STAMPS,
+    STATE,
+    File,
+    read_cache,
+    read_manifest,
+)
 
 
 @dataclass
@@ -120,8 +127,9 @@ class Opener:
         folder = open_folder(entry, self.storage_options)
         if folder.is_local and not os.path.isdir(folder.url):
             return "files"
-        plain = folder.url.startswith("http") or "*" in folder.url
-        return "files" if plain or not folder.sub("_versions").list() else "published"
+        if folder.url.startswith("http") or folder.url.endswith(EXPORT_SUFFIXES):
+            return "files"
+        return "published" if folder.stat(STATE) and folder.sub("_versions").list() else "files"
 
     def _inputs(self, source: Any) -> list[Input]:
         return list_inputs(

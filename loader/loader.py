@@ -24,7 +24,7 @@ from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.sealed import FORMAT
 
 _WINDOW_ROWS = 1 << 14
-_WINDOW_BYTES = 4 << 20
+_WINDOW_BYTES = 8 << 20
 
 
 class _Cursor(NamedTuple):

@@ -115,6 +115,13 @@ def test_files_of_different_columns_and_widths_join_without_loss(tmp_path, monke
     (batch,) = Loader(tmp_path / "*.jsonl", 3)
     assert batch["a"].tolist() == [1, 1.5, 3]
     assert (batch["b"], batch["n"]) == ([None, [1], [2, 3]], [2**60, 0.5, None])
+    assert list(Loader(tmp_path / "*.jsonl", 3, columns=["b"])) == [{"b": [None, [1], [2, 3]]}]
+
+
+def test_large_rows_from_memory_go_through_the_cache(cache, monkeypatch):
+    monkeypatch.setattr(convert, "FILE_BYTES", 1)
+    assert (rows_of(ROWS), rows_of(ROWS[1:])) == (ROWS, ROWS[1:])
+    assert len(list((cache / "data").iterdir())) == 2
 
 
 def test_columns_that_cannot_join_are_an_error_unless_left_out():
@@ -124,9 +131,10 @@ def test_columns_that_cannot_join_are_an_error_unless_left_out():
     assert ids(Loader(sources, 2, columns=["id"])) == [0, 1]
 
 
-def test_a_malformed_record_is_an_error_with_its_place(place):
-    open_folder(place).write("a.jsonl", [lines(ROWS[:2]), b"{broken\n", lines(ROWS[2:])])
-    with pytest.raises(SourceError, match=rf"{place}/a.jsonl, line 3: not valid JSON"):
+@pytest.mark.parametrize("record", [b"{broken}\n", b"null\n"])
+def test_a_malformed_record_is_an_error_with_its_place(place, record):
+    open_folder(place).write("a.jsonl", [lines(ROWS[:2]), record, lines(ROWS * 200)])
+    with pytest.raises(SourceError, match=rf"{place}/a.jsonl, line 3: .*JSON"):
         Loader(f"{place}/a.jsonl", 2)
 
 
@@ -163,6 +171,24 @@ def test_a_state_restores_onto_its_version_for_as_long_as_that_is_kept(place):
         Loader(place, 3, shuffle=True).load_state_dict(state)
 
 
+def test_training_resumes_on_its_version_after_the_flow_publishes_another(tmp_path, prefect_server):
+    from prefect_chunks import map_chunks
+
+    def run(count):
+        map_chunks(
+            range(count), lambda row: {"id": 2 * row["index"]}, output, chunk_size=7, workers=0
+        )
+        return Loader(output, 4, shuffle=True)
+
+    output = str(tmp_path / "doubled")
+    first = run(20)
+    head = ids(islice(first, 2))
+    second = run(30)
+    assert len(second) == 8
+    second.load_state_dict(first.state_dict())
+    assert sorted(head + ids(second)) == list(range(0, 40, 2))
+
+
 def test_the_same_version_number_of_another_dataset_is_refused(tmp_path):
     publish(tmp_path / "a", numbers(0, 10))
     for start in (10, 20):
@@ -185,6 +211,22 @@ def test_a_state_follows_its_data_to_another_place_but_not_through_an_edit(tmp_p
     path.write_bytes(lines(ROWS).replace(b"row 7", b"row 8"))
     with pytest.raises(UsageError, match="the data"):
         Loader(path, 3, shuffle=True).load_state_dict(state)
+
+
+def test_stored_states_go_on_naming_the_same_data(tmp_path):
+    """If this fails, a source's `content` has changed and earlier states would be refused."""
+    for extension in ("jsonl", "json", "csv", "tfrecord"):
+        (tmp_path / f"a.{extension}").write_bytes(ENCODERS[extension](ROWS))
+    sources = [*sorted(tmp_path.glob("a.*")), ROWS, pa.Table.from_pylist(ROWS), range(20)]
+    assert [Loader(source, 1).state_dict()["data"] for source in sources] == [
+        "a20e9dcedcf51470",
+        "87da8ee48f435ff6",
+        "26e0b683a075000c",
+        "f63ffc1e927a8215",
+        "63edc99f16d41a37",
+        "5768557a77de0884",
+        "c22832dbf1e61ae4",
+    ]
 
 
 def test_a_damaged_published_file_is_refused(place):

@@ -16,7 +16,7 @@ STEPS = 600
 
 
 def train(output, kill_after=None):
-    """Run both ranks to the end, or SIGKILL them after a step. Returns the step they began after."""
+    """Run both ranks to the end, or SIGKILL them after a step. Returns where they began."""
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
         "MASTER_ADDR": "127.0.0.1",
