@@ -1,8 +1,12 @@
 """Storage keys and secret arguments from Prefect blocks. Only a block's name is ever a parameter."""
 
 import json
-from contextlib import suppress
+import re
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import is_
 from typing import Any
 
 from prefect.blocks.system import Secret
@@ -10,9 +14,16 @@ from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
 from prefect_chunks.engine.options import Options
-from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.engine.station import explain
+from prefect_chunks.storage.errors import ChunksError, RunFailedError, UsageError
+from prefect_chunks.storage.redact import SecretText, redact
 
 _TYPES = ("aws-credentials", "minio-credentials", "secret")
+_BLOCK_NAME = re.compile(rf"(({'|'.join(_TYPES)})/)?[a-z0-9-]+")
+_ADVICE = (
+    "Save an AwsCredentials, MinIOCredentials or Secret block, and name it like "
+    "'aws-credentials/prod'."
+)
 _FIELDS = {
     "aws_access_key_id": "key",
     "aws_secret_access_key": "secret",
@@ -21,13 +32,6 @@ _FIELDS = {
     "minio_root_password": "secret",
     "profile_name": "profile",
 }
-
-
-class _SecretText(str):
-    """Text for the transform, which the version and every message treat as a secret."""
-
-    def get_secret_value(self) -> str:
-        return str.__str__(self)
 
 
 def with_credentials(options: Options) -> Options:
@@ -42,23 +46,42 @@ def with_credentials(options: Options) -> Options:
     )
 
 
-def _revealed(values: dict[str, Any]) -> dict[str, Any]:
-    def reveal(value: Any) -> Any:
-        if isinstance(value, Secret):
-            return _SecretText(text) if isinstance(text := value.get(), str) else text
-        return (
-            _revealed(value)
-            if type(value) is dict and Secret in map(type, value.values())
-            else value
-        )
+@contextmanager
+def errors_without(secrets: Iterable[str]) -> Iterator[None]:
+    """Replace an error that shows a secret, since Prefect logs and stores it with its causes."""
+    try:
+        yield
+    except Exception as error:
+        known, text = set(secrets), "".join(traceback.format_exception(error))
+        if redact(text, known) == text:
+            raise
+        kind = type(error) if isinstance(error, ChunksError) else RunFailedError
+        raise kind("\n".join(explain(error, known)).strip()) from None
 
-    return {name: reveal(value) for name, value in values.items()}
+
+def _revealed(value: Any, secret: bool = False) -> Any:
+    """The value with each `Secret` block opened. One that holds none is returned as it is."""
+    if isinstance(value, Secret):
+        return _revealed(value.get(), secret=True)
+    if type(value) is dict:
+        items = {key: _revealed(item, secret) for key, item in value.items()}
+        return value if all(map(is_, items.values(), value.values())) else items
+    if type(value) is list:
+        entries = [_revealed(item, secret) for item in value]
+        return value if all(map(is_, entries, value)) else entries
+    return SecretText(value) if secret and isinstance(value, str) else value
+
+
+def is_block_name(value: object) -> bool:
+    return isinstance(value, str) and bool(_BLOCK_NAME.fullmatch(value))
 
 
 def _block_options(reference: str | None) -> dict[str, Any]:
     """fsspec options from a block. Its data is read as it is, so prefect-aws is not needed."""
     if not reference:
         return {}
+    if not is_block_name(reference):
+        raise UsageError(f"credentials is the name of a Prefect block, not its keys. {_ADVICE}")
     kind, _, name = reference.rpartition("/")
     with get_client(sync_client=True) as client:
         for slug in [kind] if kind else _TYPES:
@@ -67,10 +90,7 @@ def _block_options(reference: str | None) -> dict[str, Any]:
                 return (
                     _from_secret(data["value"], reference) if slug == "secret" else _from_aws(data)
                 )
-    raise UsageError(
-        f"Prefect has no block {reference!r}. Save an AwsCredentials, MinIOCredentials or Secret "
-        "block first, and name it like 'aws-credentials/prod'."
-    )
+    raise UsageError(f"Prefect has no block {reference!r}. {_ADVICE}")
 
 
 def _from_secret(value: Any, reference: str) -> dict[str, Any]:

@@ -21,10 +21,12 @@ from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.result import Result
 from prefect_chunks.flows import parameters
-from prefect_chunks.flows.credentials import with_credentials
+from prefect_chunks.flows.credentials import errors_without, with_credentials
 from prefect_chunks.flows.quiet import install_filters
 from prefect_chunks.flows.run import run_job
+from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import ChunksError
+from prefect_chunks.storage.redact import secrets_in
 
 
 @dataclass
@@ -59,9 +61,10 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
         log.info(notice)
 
     source, transform, output = (arguments.pop(name) for name in ESSENTIALS)
-    request = Request.of(source, transform, output, with_credentials(Options(**arguments)))
+    options = with_credentials(Options(**arguments))
     try:
-        result = run_job(request, wait)
+        with errors_without(secrets_in([vars(options), output, is_paths(source) and source])):
+            result = run_job(Request.of(source, transform, output, options), wait)
     except _BusyError:
         return Completed(name="Skipped", message="Another run is working on this output.")
     if call:
@@ -83,7 +86,7 @@ class ChunksFlow(Flow[..., Result]):
         futures = [value for value in given.values() if isinstance(value, PrefectFuture)]
         arguments = {k: v.result() if isinstance(v, PrefectFuture) else v for k, v in given.items()}
         if isinstance(arguments["source"], Iterator):  # A retry would find it empty.
-            arguments["source"] = list(arguments["source"])
+            arguments["source"] = parameters.rows_of(arguments["source"])
         Options(**{name: value for name, value in arguments.items() if name not in ESSENTIALS})
         call = _Call(arguments)
         token = _call.set(call)

@@ -3,15 +3,19 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
+from prefect.blocks.core import Block
+
 from prefect_chunks.engine.options import ESSENTIALS, Options
+from prefect_chunks.flows.credentials import is_block_name
 from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import MASK, redact, secrets_in
 
 _MOST_PATHS_SHOWN = 3
+_LOGIN_METHODS = ("anon", "google_default", "cloud")  # What gcsfs takes as a `token`.
 
 
 def signature() -> inspect.Signature:
@@ -44,6 +48,17 @@ def describe_parameters() -> str:
     return "Args:\n" + "".join(f"    {name}: {text}\n" for name, text in helps.items())
 
 
+def rows_of(source: Iterator[Any]) -> list[Any]:
+    """All that a generator yields. An empty one must not pass for an empty dataset."""
+    if rows := list(source):
+        return rows
+    raise UsageError(
+        f"The source is a {type(source).__name__} that is empty or has already been read, as "
+        "Prefect does to a flow's parameters. Nothing was changed. Create it inside the flow, or "
+        "pass a list."
+    )
+
+
 def summarise(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters that are small and hold neither rows nor secrets, to stand for the real ones."""
     shown = {name: _option(name, value) for name, value in arguments.items()}
@@ -58,6 +73,8 @@ def _option(name: str, value: Any) -> Any:
         return dict.fromkeys(map(str, getattr(value, "names", None) or value or ()), MASK)
     if name == "remove_columns":
         return [value] if isinstance(value, str) else list(map(str, value or ()))
+    if name.endswith("credentials") and value and not is_block_name(value):
+        return MASK  # The run refuses it.
     if isinstance(value, str | os.PathLike) or (name == "version" and value is not None):
         return redact(os.fspath(value) if isinstance(value, os.PathLike) else str(value))
     return value.item() if hasattr(value, "item") else value
@@ -93,18 +110,8 @@ def run_name(parameters: Mapping[str, Any]) -> str:
 
 def refuse_literal_secrets(parameters: Mapping[str, Any]) -> None:
     """A deployment's parameters are stored and shown in clear, so they may only name secrets."""
-
-    def literal(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {} if "$ref" in value else {key: literal(item) for key, item in value.items()}
-        return None if hasattr(value, "get_block_type_slug") else value
-
     for name, value in parameters.items():
-        keys = name.endswith("storage_options") and any(
-            isinstance((value or {}).get(key), str) and value[key] not in _LOGIN_METHODS
-            for key in ("key", "token")
-        )
-        if keys or any(secrets_in(literal(value))):
+        if _holds_keys(name, value) or any(secrets_in(_literal(value))):
             raise UsageError(
                 f"The parameter {name!r} holds a secret, which Prefect stores and shows in clear for "
                 "a deployment. Save storage keys in an AwsCredentials, MinIOCredentials or Secret "
@@ -114,4 +121,18 @@ def refuse_literal_secrets(parameters: Mapping[str, Any]) -> None:
             )
 
 
-_LOGIN_METHODS = ("anon", "google_default", "cloud")
+def _holds_keys(name: str, value: Any) -> bool:
+    """Whether a parameter has storage keys, however little they look like secrets."""
+    if name.endswith("storage_options") and value:
+        given = (value.get(key) for key in ("key", "token"))
+        return any(isinstance(text, str) and text not in _LOGIN_METHODS for text in given)
+    return name.endswith("credentials") and bool(value) and not is_block_name(value)
+
+
+def _literal(value: Any) -> Any:
+    """The value without its blocks and references to blocks."""
+    if isinstance(value, Mapping):
+        return {} if "$ref" in value else {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return None if isinstance(value, Block) else value

@@ -1,8 +1,10 @@
 """Telling secrets from settings, and keeping them out of text."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, unquote
 
 MASK = "***"
 _SECRET_NAME = re.compile(
@@ -12,13 +14,21 @@ _SECRET_NAME = re.compile(
 )
 # These also name ordinary settings (`pad_token`, `sort_key`), so the value has to look the part.
 _MAYBE_SECRET_NAME = re.compile(r"(^|_)(token|key|auth)$")
-_TOKEN = re.compile(r"(?=.*\d)[\w\-.=+/]{20,}|(?i:.*secret.*)")
+_TOKEN = re.compile(r"(?=.*\d)[\w\-.=+/%]{20,}|(?i:.*secret.*)")
 _KNOWN_TOKEN = re.compile(r"(sk-|hf_|ghp_|Bearer )[\w\-.=+/]{8,}")
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"<>]+")
-_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@[^/]*(/|$))")
-_URL_SIGNATURE = re.compile(
-    r"(?i)(?<=[?&])([\w-]*(?:sig|signature|token|key|keyid|secret|password|credential))=([^&#]+)"
-)
+# Outside HTTP, a name without a password is a user, a container or a revision.
+_URL_LOGIN = re.compile(r"\bhttps?://([^/?#:]+)@|://[^/?#:]*:([^/?#]+)@")
+_URL_ARGUMENT = re.compile(r"(?<=[?&])([\w-]+)=([^&#]+)")
+_SIGNING_NAME = re.compile(r"(?i)token|jwt|(.*[-_])?sig|.*(signature|accesskeyid)")
+_DOUBTFUL_ARGUMENT = re.compile(r"(?i)([?&](?:[\w-]*(?:token|key|auth)|code)=)[^&#\s'\"<>]+")
+
+
+class SecretText(str):
+    """Text that is a secret whatever it is called, such as the value of a Prefect block."""
+
+    def get_secret_value(self) -> str:
+        return str.__str__(self)
 
 
 def is_secret(name: object, value: object) -> bool:
@@ -41,26 +51,42 @@ def secrets_in(value: Any, name: object = "") -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_in(item, key)
+    elif isinstance(value, tuple) and name == "auth":  # A user and a password, to HTTP clients.
+        yield from secrets_in(list(value[1:2]), "password")
     elif isinstance(value, list | tuple):
         for item in value:
             yield from secrets_in(item, name)
     elif hasattr(type(value), "get_secret_value"):
         yield from secrets_in(value.get_secret_value(), "secret")
+    elif isinstance(value, bytes) and is_secret(name, value):
+        yield value.decode("latin-1")
     elif isinstance(value, str) and is_secret(name, value):
-        yield value
+        yield value.removeprefix("Bearer ").removeprefix("Basic ")
     elif isinstance(value, str) and "://" in value:
         for url in _URL.findall(value):
-            if url.startswith("hf://"):  # There, `@` names a revision.
-                continue
-            if login := _URL_PASSWORD.search(url):
-                yield login[0].split(":", 1)[-1]
-            yield from (match[2] for match in _URL_SIGNATURE.finditer(url))
+            yield from (token or password for token, password in _URL_LOGIN.findall(url))
+            for key, text in _URL_ARGUMENT.findall(url):
+                if _SIGNING_NAME.fullmatch(key) or is_secret(key, text):
+                    yield text
+
+
+def _spellings(secret: str) -> set[str]:
+    """A secret as it is, and as URLs, `repr` and JSON write it."""
+    quoted = quote(secret, safe="", errors="replace")
+    return {secret, unquote(secret), quoted, repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+
+
+def without_secrets(text: str, secrets: Iterable[str] = ()) -> str:
+    """`text` without these secrets, and without the passwords and signatures of its URLs."""
+    found = {form for secret in {*secrets, *secrets_in(text)} for form in _spellings(secret)}
+    for secret in sorted(found - {""}, key=len, reverse=True):
+        if len(secret) > 7:
+            text = text.replace(secret, MASK)
+        else:  # So short a secret would mask parts of ordinary words.
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
+    return text
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without these secrets, and without the passwords and signatures of its URLs."""
-    for secret in sorted({*secrets, *secrets_in(text)}, key=len, reverse=True):
-        # A very short secret would mask parts of ordinary words.
-        pattern = re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-        text = re.sub(pattern, MASK, text) if secret else text
-    return text
+    """`text`, fit to be shown. Unlike a hash, it can also do without what only may be a secret."""
+    return _DOUBTFUL_ARGUMENT.sub(rf"\1{MASK}", without_secrets(text, secrets))

@@ -21,7 +21,7 @@ from prefect_chunks.engine.transform.project import Project
 from prefect_chunks.sources.records import Columns, pickled
 from prefect_chunks.storage.arrays import plain
 from prefect_chunks.storage.errors import InexactError
-from prefect_chunks.storage.redact import MASK, is_secret, redact
+from prefect_chunks.storage.redact import MASK, is_secret, without_secrets
 from prefect_chunks.storage.sealed import checksum, digest
 from prefect_chunks.storage.tables import as_table
 
@@ -66,7 +66,7 @@ class ValueHasher(ABC):
         if is_secret(name, value) or (type(value) is str and value in self._secrets):
             return MASK
         if type(value) is str:
-            return ascii(self.project.relative(redact(value) if "://" in value else value))
+            return ascii(self.project.relative(without_secrets(value) if "://" in value else value))
         if type(value) in _SCALARS:
             return hex(value) if type(value) is int else ascii(value)
         if id(value) in self._seen:
