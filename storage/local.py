@@ -38,7 +38,7 @@ class LocalFolder(Folder):
                         yield prefix + entry.name, _stat(entry.stat())
 
     def stat(self, name: str) -> Stat | None:
-        with suppress(FileNotFoundError), self.attempt("read", name):
+        with suppress(FileNotFoundError), self.attempt("read", name), suppress(NotADirectoryError):
             info = os.stat(self.path(name))
             return _stat(info) if stat.S_ISREG(info.st_mode) else None
         return None
