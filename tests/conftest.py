@@ -32,6 +32,17 @@ def place(request, tmp_path):
     return request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "place")
 
 
+@pytest.fixture
+def out(tmp_path):
+    return str(tmp_path / "out")
+
+
+@pytest.fixture
+def log(tmp_path):
+    """A file in which a transform notes its calls."""
+    return str(tmp_path / "calls.log")
+
+
 @pytest.fixture(scope="session")
 def prefect_server():
     """The API URL of a Prefect server, which this process and its children then use."""

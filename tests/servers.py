@@ -90,6 +90,10 @@ def s3(folder):
         yield url
 
 
+def is_minio():
+    return "MINIO_BINARY" in os.environ
+
+
 def s3_client(url):
     import botocore.session
 
