@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 from prefect_chunks import map_chunks
 
@@ -20,9 +20,9 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 class Embed:
     def __init__(self) -> None:
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self.tokenizer.enable_truncation(256)
-        self.tokenizer.enable_padding()
+        tokenizer = Tokenizer.from_pretrained(MODEL)
+        tokenizer.padding, tokenizer.truncation = Padding(), Truncation(256)
+        self.tokenizer = tokenizer.compile()
         self.model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, Any]:

@@ -8,8 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 from prefect_chunks import map_chunks
 
@@ -19,9 +18,9 @@ LENGTH = 128
 
 class Tokenize:
     def __init__(self) -> None:
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self.tokenizer.enable_truncation(LENGTH)
-        self.tokenizer.enable_padding(length=LENGTH)
+        tokenizer = Tokenizer.from_pretrained(MODEL)
+        tokenizer.padding, tokenizer.truncation = Padding(length=LENGTH), Truncation(LENGTH)
+        self.tokenizer = tokenizer.compile()
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, Any]:
         pairs = self.tokenizer.encode_batch(

@@ -14,7 +14,6 @@ from prefect_chunks.sources.model import LARGEST_PIECE, Cut, Input, Piece
 from prefect_chunks.sources.records import Records
 from prefect_chunks.sources.unpacking import stored
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.notes import features_in
 from prefect_chunks.storage.sealed import checksum, digest
 
 _BATCH_BYTES = 8 << 20
@@ -79,9 +78,9 @@ def _span(group: Any) -> tuple[int, int]:
     return min(starts, default=0), max(ends, default=0)
 
 
-def _columns(parquet: pq.ParquetFile) -> str:
-    schema = parquet.schema_arrow
-    return digest(schema.remove_metadata().serialize().to_pybytes(), features_in(schema))
+def _columns(source: Input, parquet: pq.ParquetFile) -> str:
+    """The names, types and features, the same whether or not `datasets` was imported before."""
+    return arrow.columns(source, pa.Table.from_batches([], parquet.schema_arrow), 0).key().hex()
 
 
 def _cuts(bounds: list[int], cut: Cut, row_size: int) -> list[int]:
@@ -100,7 +99,7 @@ def _cuts(bounds: list[int], cut: Cut, row_size: int) -> list[int]:
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     with source.open() as file, arrow.decoding(source):
         parquet = _open(file)
-        row_size, groups, columns = _row_size(parquet), _groups(parquet), _columns(parquet)
+        row_size, groups, columns = _row_size(parquet), _groups(parquet), _columns(source, parquet)
         spans, size = list(map(_span, groups)), file.seek(0, io.SEEK_END)
         if not all(0 <= start <= end <= size for start, end in spans):
             raise EOFError("its footer points outside it")
@@ -141,7 +140,10 @@ def read(source: Input, piece: Piece) -> Records:
     groups = range(piece.start, min(piece.end, parquet.num_row_groups))
     spans = [_span(parquet.metadata.row_group(index)) for index in groups]
     data = [source.read(*span) for span in spans]
-    if digest(_columns(parquet), [*map(checksum, data)], piece.skip, piece.rows) != piece.checksum:
+    if (
+        digest(_columns(source, parquet), [*map(checksum, data)], piece.skip, piece.rows)
+        != piece.checksum
+    ):
         raise source.changed()
     fetched = _Fetched({start: raw for (start, _), raw in zip(spans, data, strict=True)})
     kept, at, stop = [], 0, piece.skip + piece.rows

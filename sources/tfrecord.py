@@ -38,7 +38,7 @@ _MESSAGES = {
 
 
 @cache
-def _example_class() -> Any:
+def example_class() -> Any:
     """Built in a pool of its own, so that importing TensorFlow as well causes no clash."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
@@ -55,7 +55,7 @@ def _example_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("SequenceExample"))
 
 
-def _masked_crc(data: bytes) -> int:
+def masked_crc(data: bytes) -> int:
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -64,7 +64,7 @@ def _frame(data: bytes, final: bool) -> framing.Spans:
     bounds, at = [0], 0
     while at + _HEADER.size <= len(data):
         length, expected = _HEADER.unpack_from(data, at)
-        if _masked_crc(data[at : at + 8]) != expected:
+        if masked_crc(data[at : at + 8]) != expected:
             raise framing.BrokenError(
                 at,
                 "a record's length does not match its checksum. The file is damaged, or is no "
@@ -88,10 +88,10 @@ def _values(feature: Any) -> list[Any] | None:
 
 def _row(record: memoryview) -> Row | Malformed:
     data = bytes(record[_HEADER.size : -_CHECKSUM])
-    if _masked_crc(data) != int.from_bytes(record[-_CHECKSUM:], "little"):
+    if masked_crc(data) != int.from_bytes(record[-_CHECKSUM:], "little"):
         return Malformed.of("the record does not match its checksum", data)
     try:
-        example = _example_class().FromString(data)
+        example = example_class().FromString(data)
         if len(UnknownFieldSet(example)):
             raise DecodeError
     except DecodeError:

@@ -76,15 +76,12 @@ def test_embeddings_put_like_meanings_together(tmp_path):
 
 
 def test_pairs_become_padded_ids_that_decode_to_their_text(tmp_path):
-    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     rows = "id\ttitle\tpassage\n1\tlima\ta city in peru\n2\tlong\t" + "word " * 500
     run("tokenize_pairs.py", write(tmp_path / "a.tsv", rows), tmp_path / "out")
     short, long = load(tmp_path / "out")
-    tokenizer = Tokenizer.from_file(
-        hf_hub_download("google-bert/bert-base-uncased", "tokenizer.json")
-    )
+    tokenizer = Tokenizer.from_pretrained("google-bert/bert-base-uncased").compile()
     used = sum(short["attention_mask"])
     text = tokenizer.decode(short["input_ids"][:used], skip_special_tokens=False)
     assert text == "[CLS] lima [SEP] a city in peru [SEP]"

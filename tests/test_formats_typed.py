@@ -1,8 +1,11 @@
 """Parquet, Arrow and TFRecord: formats with types of their own."""
 
 import io
+import pickle
 import random
 import struct
+import subprocess
+import sys
 from decimal import Decimal
 
 import datasets
@@ -82,6 +85,13 @@ def test_an_empty_file_keeps_its_columns(tmp_path, kind):
     assert (len(records), records.schema.types) == (0, [pa.int8()])
 
 
+WORKER = """
+import pickle, sys
+from prefect_chunks.sources import formats
+print(formats.read(*pickle.load(sys.stdin.buffer)).key().hex())
+"""
+
+
 @pytest.mark.parametrize("save", ["save_to_disk", "to_parquet"])
 def test_labels_images_audio_and_arrays_keep_their_features(tmp_path, save):
     png = io.BytesIO()
@@ -103,6 +113,10 @@ def test_labels_images_audio_and_arrays_keep_their_features(tmp_path, save):
     (records,) = records_of(tmp_path / "a.parquet")
     assert records.rows() == [row]
     assert datasets.Features.from_arrow_schema(join_schemas([records.schema])) == features
+    # A worker has not imported `datasets`, which changes how Arrow sees these types.
+    order = pickle.dumps(next(planned(tmp_path / "a.parquet", tmp_path / "scratch")))
+    key = subprocess.check_output([sys.executable, "-c", WORKER], input=order)
+    assert key.decode().strip() == records.key().hex()
 
 
 def test_a_file_with_our_own_trailer_is_read(tmp_path):
