@@ -23,7 +23,7 @@ from prefect_chunks.engine.result import Result
 from prefect_chunks.flows import parameters
 from prefect_chunks.flows.credentials import errors_without, with_credentials
 from prefect_chunks.flows.quiet import install_filters
-from prefect_chunks.flows.run import run_job
+from prefect_chunks.flows.run import BusyError, run_job
 from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import ChunksError
 from prefect_chunks.storage.redact import secrets_in
@@ -33,10 +33,6 @@ from prefect_chunks.storage.redact import secrets_in
 class _Call:
     arguments: Mapping[str, Any]
     result: Result | None = None
-
-
-class _BusyError(Exception):
-    """A scheduled run found the job taken."""
 
 
 _call: ContextVar[_Call | None] = ContextVar("prefect_chunks_call", default=None)
@@ -56,8 +52,9 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
         parameters.refuse_literal_secrets(arguments)
 
     def wait(notice: str) -> None:
-        if context and context.flow_run and context.flow_run.auto_scheduled:
-            raise _BusyError  # Or runs would pile up behind a slow one.
+        run = context.flow_run if context else None
+        if run and run.auto_scheduled and run.run_count == 1:  # A retry was asked for, so it waits.
+            raise BusyError  # Or runs would pile up behind a slow one.
         log.info(notice)
 
     source, transform, output = (arguments.pop(name) for name in ESSENTIALS)
@@ -65,7 +62,7 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
     try:
         with errors_without(secrets_in([vars(options), output, is_paths(source) and source])):
             result = run_job(Request.of(source, transform, output, options), wait)
-    except _BusyError:
+    except BusyError:
         return Completed(name="Skipped", message="Another run is working on this output.")
     if call:
         call.result = result

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from prefect_chunks.flows.record import Record
 
 _ARTIFACT_SECONDS = 1.0
+_LAST_UPDATE_SECONDS = 3.0
 _LOG_SECONDS = 30.0
 
 
@@ -34,9 +35,11 @@ def showing_progress(
 
     def line() -> str:
         rate = record.rows_done / max(time.monotonic() - started, 1e-3)
-        left = timedelta(seconds=round((total - done()) / rate)) if rate else "?"
+        left = timedelta(seconds=round((total - done()) / (rate or 1)))
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
-        return f"{done():,}/{total:,} rows, {speed} rows/s, {left} left, {len(survey.hits):,} chunks reused"
+        parts = [f"{done():,} of {total:,} rows", f"{speed} rows/s"]
+        parts += [f"{left} left"] * bool(rate and not ended.is_set())
+        return ", ".join(parts + [f"{len(survey.hits):,} chunks reused"] * bool(survey.hits))
 
     def in_terminal() -> None:
         if not (console.is_terminal or console.is_jupyter):
@@ -52,15 +55,17 @@ def showing_progress(
 
     def in_ui() -> None:
         artifact: Any = None
-        while artifact is None or not ended.is_set():
-            if ended.wait(_ARTIFACT_SECONDS) and artifact is None:
-                return  # A run this short has only its report.
-            with suppress(Exception):  # The job goes on without its server.
+        last = ended.wait(_ARTIFACT_SECONDS)  # A run this short has only its report.
+        while not last:
+            last = artifact is not None and ended.wait(_ARTIFACT_SECONDS)
+            try:
                 percent = 100 * done() // (total or 1)
                 if artifact is None:
                     artifact = create_progress_artifact(percent, description=line())
                 else:
                     update_progress_artifact(artifact, percent, description=line())
+            except Exception:  # The job goes on without its server.
+                last = ended.wait(_ARTIFACT_SECONDS)
 
     threads = [
         threading.Thread(target=contextvars.copy_context().run, args=[show], daemon=True)
@@ -73,4 +78,4 @@ def showing_progress(
     finally:
         ended.set()
         for thread in threads:
-            thread.join(0.5)
+            thread.join(_LAST_UPDATE_SECONDS)

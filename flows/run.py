@@ -36,12 +36,18 @@ PUBLISHED_EVENT = "prefect-chunks.version.published"
 Logger = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
 
+class BusyError(Exception):
+    """Raised by a `wait` that would rather skip the run."""
+
+
 def run_job(request: Request, wait: Callable[[str], None], crew: Crew | None = None) -> Result:
     """Do a job inside a flow run. `wait` is told when another run holds the job."""
     log, record = get_run_logger(), Record(request)
     try:
         with ExitStack() as exits:
             result = _run(record, log, wait, crew, exits)
+    except BusyError:
+        raise
     except BaseException as error:
         post_report(record, None, error)
         raise
