@@ -32,7 +32,7 @@ class Options:
     )
     fn_kwargs: dict[str, Any] = _option({}, "Extra keyword arguments for the transform.")
     remove_columns: list[str] = _option([], "Input columns to leave out of the output.")
-    features: dict[str, Any] = _option({}, "Types for output columns, such as score: float32.")
+    features: dict[str, Any] = _option({}, "Types for output columns by name, such as float32.")
     chunk_size: int | None = _option(None, "Rows a chunk. Automatic if not set.", 1)
     workers: int | None = _option(
         None, "Worker processes: one a core if not set. 0 uses the flow's own process.", 0
