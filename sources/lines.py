@@ -12,7 +12,11 @@ from prefect_chunks.sources.unpacking import wrong_encoding
 
 def _frame(data: bytes, final: bool) -> framing.Spans:
     """A record includes its newline, so that a blank line has bytes of its own."""
-    starts, stops, used = framing.split_at(data, framing.positions(data, framing.NEWLINE), final)
+    ends = framing.breaks(data)
+    if b"\r" in data:  # One that a newline follows, or may yet follow, ends no line.
+        array = framing.octets(data + b"\n")
+        ends = ends[(array[ends] == framing.NEWLINE) | (array[ends + 1] != framing.NEWLINE)]
+    starts, stops, used = framing.split_at(data, ends, final)
     return framing.filled(framing.Spans(starts, np.minimum(stops + 1, len(data)), used))
 
 

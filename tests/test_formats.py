@@ -173,10 +173,10 @@ def test_damage_anywhere_gives_rows_or_an_error_that_names_the_file(tmp_path, ki
 
 
 def test_lines_are_rows_with_blank_ones_kept(tmp_path):
-    path = write(tmp_path / "a.txt", "\ufeffone\r\n\r\n\ntwo\u2028more \n\nlast")
+    path = write(tmp_path / "a.txt", "\ufeffone\r\n\r\n\ntwo\u2028more \n\nold\r\rlast")
     for size in (None, 1, 2):
         texts = [row["text"] for row in rows_of(path, size, format="lines")]
-        assert texts == ["one", "", "", "two\u2028more ", "", "last"]
+        assert texts == ["one", "", "", "two\u2028more ", "", "old", "", "last"]
 
 
 def test_documents_are_a_row_a_file(tmp_path):

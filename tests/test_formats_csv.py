@@ -43,6 +43,7 @@ def read(content, size=None, **options):
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("\n", "\n\n,,\n"),
         CLEAN.replace(",", ", ").replace(",  ", ", "),
+        CLEAN.replace(",", ", ").replace(",  ", ", ").replace(' "', '"'),
         "\n\nPrices\n" + CLEAN,
         "Prices,,\n,,\n" + CLEAN,
         "Prices, all shops\nExported,today\n\n" + CLEAN,
@@ -185,6 +186,11 @@ def test_column_types_override_what_the_values_suggest():
         read("a,b,c\n1,1,1\n1,x,1\n", column_types=types)
     with pytest.raises(SourceError, match="names 'c'"):
         read("a,b\n1,2\n", column_types=types)
+
+
+def test_a_tsv_file_takes_another_delimiter_only_from_its_header(tmp_path):
+    assert rows_of(write(tmp_path / "a.tsv", EUROPEAN)) == ROWS
+    assert columns_of(write(tmp_path / "a.tsv", "text\na,b\nc,d\n")) == {"text": ["a,b", "c,d"]}
 
 
 def test_a_file_with_only_a_header_keeps_its_columns(tmp_path):

@@ -70,7 +70,10 @@ def _sample(head: bytes, start: int, dialect: Dialect, final: bool) -> _Sample:
 
 def _best_sample(source: Input, head: bytes, final: bool) -> tuple[_Sample, int]:
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    delimiters = [b"\t"] if source.format == "tsv" else [b",", b";", b"\t", b"|"]
+    delimiters = [b",", b";", b"\t", b"|"]
+    if source.format == "tsv":  # Only a file without any tab can be misnamed.
+        first = b"" if b"\t" in head else head.partition(b"\n")[0]
+        delimiters = [b"\t", *(delimiter for delimiter in delimiters if delimiter in first)]
     if hint := _EXCEL_HINT.match(head, start):
         delimiters = [hint[1]]
     if source.options.get("delimiter"):
@@ -82,10 +85,16 @@ def _best_sample(source: Input, head: bytes, final: bool) -> tuple[_Sample, int]
     samples = [_sample(head, start, Dialect(d, quote), final) for d in present]
     best = max(samples, key=lambda sample: sample.fit)
     best = best if best.fit[0] else samples[0]
-    later = [cell for row in best.rows for cell in row.cells[1:]]
-    if best.fit[1] and best.rows[0].cells[1] and all(cell[:1] in b" " for cell in later):
+    if best.fit[1] and _is_spaced(best.rows):
         best = _sample(head, start, Dialect(best.dialect.delimiter, quote, spaced=True), final)
     return best, start
+
+
+def _is_spaced(rows: list[_Row]) -> bool:
+    """Whether a space follows each delimiter of the first row, and most of the others."""
+    spaced = [[cell.startswith(b" ") for cell in row.cells[1:] if cell] for row in rows]
+    below = [flag for flags in spaced[1:] for flag in flags]
+    return set(spaced[0]) == {True} and 2 * sum(below) >= len(below)
 
 
 def read_header(source: Input) -> Header:
