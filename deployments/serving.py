@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from prefect.context import FlowRunContext
+from prefect.blocks.core import Block, BlockNotSavedError
 from prefect.types.entrypoint import EntrypointType
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
@@ -16,12 +16,18 @@ from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.features import as_json
 
+_SERVER = "PREFECT_CHUNKS_SERVING_PID"
+
 
 class DeployableFlow(ChunksFlow):
     def serve(self, *args: Any, **kwargs: Any) -> None:
-        # A run loads its transform from the script that serves it, which needs no __main__ guard.
-        if FlowRunContext.get() is None:
-            super().serve(*args, **kwargs)
+        # A run and its workers execute the serving script again, which so needs no __main__ guard.
+        own = str(os.getpid())
+        if os.environ.setdefault(_SERVER, own) == own:
+            try:
+                super().serve(*args, **kwargs)
+            finally:
+                os.environ.pop(_SERVER, None)
 
     def to_deployment(self, *args: Any, **kwargs: Any) -> Any:
         return super().to_deployment(*args, **self._deployable(kwargs))
@@ -30,6 +36,7 @@ class DeployableFlow(ChunksFlow):
         return await super().ato_deployment(*args, **self._deployable(kwargs))
 
     def _deployable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        self.__module__ = "prefect_chunks"  # The deployment records the public name.
         return {
             **settings,
             "parameters": storable(settings.get("parameters") or {}),
@@ -47,21 +54,35 @@ def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
     refuse_literal_secrets(parameters)
     options = Options(**{k: v for k, v in parameters.items() if k not in ESSENTIALS})
     stored = {k: v if k in ESSENTIALS else getattr(options, k) for k, v in parameters.items()}
-    if "source" in stored:
-        source = stored["source"]
-        if not is_paths(source):
-            raise UsageError(
-                "A deployment reads its source from a path or URL. Save the rows first."
-            )
-        many = isinstance(source, list | tuple)
-        stored["source"] = list(map(os.fspath, source)) if many else os.fspath(source)
+    if "source" in stored and not is_paths(stored["source"]):
+        raise UsageError("A deployment reads its source from a path or URL. Save the rows first.")
     if "transform" in stored:
         stored["transform"] = _import_string(stored["transform"])
-    if "output" in stored:
-        stored["output"] = os.fspath(stored["output"])
     if "features" in stored:
         stored["features"] = as_json(options.features)
-    return stored
+    return {name: _as_json(value, name) for name, value in stored.items() if value is not None}
+
+
+def _as_json(value: Any, place: str) -> Any:
+    """The value with each block as a reference to it. Prefect would store the block's contents."""
+    if isinstance(value, Mapping):
+        return {key: _as_json(item, f"{place}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item, place) for item in value]
+    if isinstance(value, Block):
+        try:
+            slug = value.get_block_placeholder().removeprefix("prefect.blocks.")
+        except BlockNotSavedError:
+            raise UsageError(f"The block in {place} has no name. Save it first.") from None
+        return {"$ref": {"block_document_slug": slug.replace(".", "/", 1)}}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UsageError(
+        f"A deployment keeps its parameters as JSON, and {place} is a {type(value).__name__}. "
+        "Build that object in the transform's file instead."
+    )
 
 
 def _import_string(transform: Any) -> str:

@@ -4,9 +4,11 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from prefect.blocks.core import Block
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.flows.credentials import is_block_name
@@ -14,37 +16,50 @@ from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import MASK, redact, secrets_in
 
+_Source = Annotated[str, Field(title="One")] | Annotated[list[str], Field(title="Several")]
+_Unset = Annotated[None, SkipJsonSchema()]
+_MOST_CHANGED = (
+    "limit",
+    "fn_kwargs",
+    "concurrency",
+    "rate_limit",
+    "retries",
+    "max_errors",
+    "refresh",
+)
 _MOST_PATHS_SHOWN = 3
 _LOGIN_METHODS = ("anon", "google_default", "cloud")  # What gcsfs takes as a `token`.
 
 
 def signature() -> inspect.Signature:
-    """The three essentials as text, then every option."""
-    kind = inspect.Parameter
+    """The three essentials as text, then every option, in the order of the UI's form."""
+    kind, defaults = inspect.Parameter, Options()
     essentials = [
-        kind(
-            name,
-            kind.POSITIONAL_OR_KEYWORD,
-            annotation=str | list[str] if name == "source" else str,
-        )
+        kind(name, kind.POSITIONAL_OR_KEYWORD, annotation=_Source if name == "source" else str)
         for name in ESSENTIALS
     ]
-    defaults = Options()
+    types = {option.name: option.type for option in dataclasses.fields(Options)}
     options = [
         kind(
-            option.name,
-            kind.KEYWORD_ONLY,
-            default=getattr(defaults, option.name),
-            annotation=option.type,
+            name, kind.KEYWORD_ONLY, default=getattr(defaults, name), annotation=_plain(types[name])
         )
-        for option in dataclasses.fields(Options)
+        for name in dict.fromkeys([*_MOST_CHANGED, *types])
     ]
     return inspect.Signature([*essentials, *options])
 
 
+def _plain(annotation: Any) -> Any:
+    """A type whose field may be left empty. For `int | None`, the form would show two tabs."""
+    members = get_args(annotation)
+    return members[0] | _Unset if type(None) in members else annotation
+
+
 def describe_parameters() -> str:
     """The section of a docstring from which Prefect takes the form's descriptions."""
-    helps = ESSENTIALS | {f.name: f.metadata["help"] for f in dataclasses.fields(Options)}
+    helps = ESSENTIALS | {
+        f.name: f.metadata["help"] + " Write a JSON object." * (get_origin(f.type) is dict)
+        for f in dataclasses.fields(Options)
+    }
     return "Args:\n" + "".join(f"    {name}: {text}\n" for name, text in helps.items())
 
 

@@ -1,0 +1,119 @@
+"""Serving and deploying, against a real server, runner and worker."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from operating import COMMAND, PREFECT, Api, Project
+
+from prefect_chunks import ChunksError, map_chunks
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def api(prefect_server):
+    return Api(prefect_server)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.mark.slow
+def test_scheduled_runs_do_only_new_input_and_skip_while_one_is_working(api, project):
+    job = ["questions", "llm:ask", "answers", "--workers", 0]
+
+    def reports():
+        runs = api.runs("often", "Completed")
+        return [report["data"] for run in runs for report in api.artifacts(run["id"], "markdown")]
+
+    with project.start(COMMAND, "serve", *job, "--name", "often", "--interval", 10):
+        with project.calls_will("hold", 10):
+            (skipped, *_) = api.wait(lambda: api.runs("often", "Skipped"), "a skipped run")
+        api.wait(lambda: any("Nothing changed" in text for text in reports()), "an idle run")
+        assert project.calls() == list(range(20))
+        project.add(5)
+        api.wait(lambda: any("Published version 2" in text for text in reports()), "version 2")
+    assert project.calls() == list(range(25))
+    assert project.is_answered()
+    assert not api.runs("often", "Failed")
+    assert not api.artifacts(skipped["id"], "markdown")
+
+
+@pytest.mark.slow
+def test_a_script_serves_its_own_function_without_a_main_guard(api, project):
+    shutil.copy(REPOSITORY / "examples/serve.py", project.folder)
+    with project.start(sys.executable, "serve.py"):
+        assert api.ended(api.start("shout"))["name"] == "Completed"
+    assert api.deployment("shout")["entrypoint"] == "prefect_chunks.map_chunks"
+    assert project.is_answered()
+
+
+@pytest.mark.slow
+def test_a_process_pool_runs_both_deployments_of_the_shipped_file(api, project):
+    shutil.copy(REPOSITORY / "deployments/prefect.yaml", project.folder)
+    project.run(*PREFECT, "work-pool", "create", "chunks", "--type", "process")
+    project.run(*PREFECT, "--no-prompt", "deploy", "--all")
+    assert [s["schedule"]["cron"] for s in api.deployment("nightly")["schedules"]] == ["0 2 * * *"]
+    assert not api.deployment("backfill")["schedules"]
+
+    worker = [*PREFECT, "worker", "start", "--pool", "chunks"]
+    with project.start(*worker, PROJECT_DIRECTORY=str(project.folder)):
+        assert api.ended(api.start("nightly"))["name"] == "Completed"
+        assert project.calls() == list(range(20))
+        assert api.ended(api.start("backfill"))["name"] == "Completed"
+        assert project.calls() == sorted(2 * list(range(20)))
+        refused = api.ended(api.start("nightly", storage_options={"secret": "written-in-clear"}))
+    assert project.is_answered()
+    assert refused["name"] == "Failed"
+    assert "credentials='aws-credentials/NAME'" in refused["message"]
+
+
+@pytest.mark.slow
+def test_a_published_version_starts_a_downstream_flow(api, project):
+    def logged():
+        wanted = {"logs": {"text": {"query": '"Version 1 has 20 rows."'}}}
+        return any(
+            log["message"] == "Version 1 has 20 rows." for log in api.ask("/logs/filter", wanted)
+        )
+
+    shutil.copy(REPOSITORY / "examples/downstream.py", project.folder)
+    with project.start(sys.executable, "downstream.py"):
+        api.wait(lambda: api.ask("/automations/filter", {}), "the automation")
+        for _ in range(2):  # The second run publishes nothing.
+            project.run(COMMAND, "run", "questions", "llm:ask", "answers", "--workers", 0)
+        api.wait(logged, "the downstream flow")
+    resource = {"labels": {"prefect.resource.name": str(project.folder / "answers")}}
+    assert api.ask("/events/filter", {"filter": {"resource": resource}})["total"] == 1
+
+
+def test_a_deployment_stores_paths_and_functions_as_text():
+    parameters = {"source": [Path("a"), "b"], "transform": shutil.copy, "output": Path("out")}
+    stored = map_chunks.to_deployment("text", parameters=parameters).parameters
+    assert stored == {"source": ["a", "b"], "transform": "shutil:copy", "output": "out"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "advice"),
+    [
+        ({"source": [{"a": 1}]}, "Save the rows first"),
+        ({"transform": lambda row: row}, "give it a name"),
+        ({"fn_kwargs": {"client": object()}}, r"fn_kwargs\['client'\] is a object"),
+        ({"worker": 2}, "not parameters of map_chunks"),
+        ({"rate_limit": "fast"}, "600/minute"),
+    ],
+)
+def test_parameters_that_no_run_could_use_are_refused_when_deploying(parameters, advice):
+    with pytest.raises(ChunksError, match=advice):
+        map_chunks.to_deployment("wrong", parameters=parameters)
+
+
+def test_the_form_has_the_essentials_first_and_describes_every_field():
+    fields = map_chunks.parameters.properties
+    in_order = sorted(fields, key=lambda name: fields[name]["position"])
+    assert in_order[:3] == map_chunks.parameters.required == ["source", "transform", "output"]
+    assert fields["transform"]["type"] == "string"
+    assert all(field["description"] for field in fields.values())
