@@ -4,10 +4,12 @@ Such a worker has no line back to the flow. It takes a fixed share of the run's 
 and it watches the job's lease: when the run that sent it no longer holds that, it stops.
 """
 
+import gc
+import socket
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefect_chunks.engine.board import Board
@@ -19,7 +21,7 @@ from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.lease import holder
 
 _WATCH_SECONDS = 2.0
-_loaded: dict[str, tuple[Transform, threading.Lock]] = {}
+_loaded: dict["Ticket", tuple[Transform, threading.Lock]] = {}
 _loading = threading.Lock()
 
 
@@ -27,18 +29,25 @@ _loading = threading.Lock()
 class Ticket:
     """Says which run some work belongs to."""
 
-    folder: Folder
+    folder: Folder = field(compare=False)
     token: str
+
+    def is_void(self) -> bool:
+        """Whether the run is known to have ended."""
+        with suppress(StorageError):
+            return holder(self.folder) != self.token
+        return False
 
     def check(self) -> None:
         try:
-            seen, cause = holder(self.folder), "it is not there, or the run has ended"
+            seen, cause = holder(self.folder), "It is not there, or the run has ended."
         except StorageError as error:
             seen, cause = None, str(error)
         if seen != self.token:
             raise UsageError(
-                f"A cluster worker cannot see this run's output at {self.folder}: {cause}. It made "
-                "no call. Use storage that every worker shares, such as S3, with keys they can use."
+                f"The cluster worker on {socket.gethostname()} cannot see the output {self.folder}, "
+                "so it made no call. Use storage that every worker shares, such as S3, with keys "
+                f"that they can use. {cause}"
             )
 
     def apply(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
@@ -57,11 +66,12 @@ class Landing:
     def load(self) -> tuple[Transform, threading.Lock]:
         """The transform as this process holds it, so that a model is built once a worker."""
         with _loading:
-            if self.ticket.token not in _loaded:
-                for earlier in list(_loaded)[:-1]:  # Two runs may share a cluster.
-                    del _loaded[earlier]
-                _loaded[self.ticket.token] = Transform(self.steps, self.expected), threading.Lock()
-            return _loaded[self.ticket.token]
+            if self.ticket not in _loaded:
+                for ended in [ticket for ticket in _loaded if ticket.is_void()]:
+                    del _loaded[ended]
+                gc.collect()  # An earlier run's model may hold the memory that this one needs.
+                _loaded[self.ticket] = Transform(self.steps, self.expected), threading.Lock()
+            return _loaded[self.ticket]
 
     def probe(self, _: object) -> None:
         self.load()
@@ -85,6 +95,5 @@ class Landing:
 
     def _watch(self, board: Board, ended: threading.Event) -> None:
         while not ended.wait(_WATCH_SECONDS):
-            with suppress(StorageError):
-                if holder(self.ticket.folder) != self.ticket.token:
-                    board.stop()
+            if self.ticket.is_void():
+                board.stop()

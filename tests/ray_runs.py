@@ -1,0 +1,45 @@
+"""A job that fails on a local Ray and resumes on a Ray cluster, for test_clusters.py."""
+
+import json
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import servers
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"], "Ray needs a network of its own"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+JOB = {"source": "questions", "transform": "llm:Model", "output": "answers", "chunk_size": 5}
+MEMORY, PORT = 100_000_000, 10001
+found = {"driver": os.getpid()}
+
+
+def listening():
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", PORT)) == 0
+
+
+with servers.prefect() as url, tempfile.TemporaryDirectory(prefix="ray") as scratch:
+    os.environ.update(PREFECT_API_URL=url, RAY_TMPDIR=scratch)
+    from prefect_ray import RayTaskRunner
+
+    from prefect_chunks import ChunksError, map_chunks
+
+    small = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": MEMORY}
+    Path("break").write_text("22")
+    try:
+        map_chunks.with_options(task_runner=RayTaskRunner(init_kwargs=small))(**JOB)
+    except ChunksError as error:
+        found["failure"] = str(error)
+    Path("break").unlink()
+
+    head = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--num-cpus=2"]
+    head += ["--include-dashboard=false", f"--object-store-memory={MEMORY}"]
+    with servers.process([*head, f"--ray-client-server-port={PORT}"], cwd=scratch):
+        servers.wait_until(listening, 120, "Ray")
+        result = map_chunks(**JOB, cluster=f"ray://127.0.0.1:{PORT}")
+    found |= {"chunks_reused": result.chunks_reused, "calls": result.calls}
+Path("ray.json").write_text(json.dumps(found))
+os._exit(0)  # Prefect would wait for its server, to hand over the last events.
