@@ -113,9 +113,7 @@ def _run(
         return _result(record, chunks, None, False)
 
     draft = Draft(_without_vain_retries(chunks, survey), schema, options.features, generation, run)
-    published = publish(
-        job, lease, draft, survey.inventory.intact, options.keep_versions, crew.spread
-    )
+    published = publish(job, lease, draft, survey.inventory, options.keep_versions, crew.spread)
     _finish(request, job, lease, survey, published, prefix, log)
     return _result(record, chunks, job.history.number, published)
 

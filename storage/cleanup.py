@@ -10,12 +10,14 @@ from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, Job
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.local import final_name
 from prefect_chunks.storage.sealed import seal
-from prefect_chunks.storage.versions import DATA, INFO, MANIFEST, STAMPS, STATE
+from prefect_chunks.storage.versions import DATA, INFO, MANIFEST, RECEIPTS, STAMPS, STATE
 
 SCRATCH = "scratch"
 PLAN = "_versions/plan.json"
 _UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
-_REPLACED = {STATE, INFO, STAMPS, MARKER, PLAN}
+_REPLACED = re.compile(
+    "|".join([*map(re.escape, (STATE, INFO, STAMPS, MARKER, PLAN)), RECEIPTS.pattern])
+)
 
 
 @dataclass
@@ -37,7 +39,7 @@ def find_garbage(job: Job, spent_prefix: str | None = None) -> Garbage:
     for name, stat in job.files.items():
         final = final_name(name)
         versioned = MANIFEST.fullmatch(final) or DATA.fullmatch(final)
-        half_written = final != name and (versioned or final in _REPLACED)
+        half_written = final != name and (versioned or _REPLACED.fullmatch(final))
         if half_written or (versioned and name not in needed and not unreadable):
             garbage.unused[name] = stat
     for name, stat in job.pending.items():

@@ -22,6 +22,9 @@ class Inventory:
     trusted: set[str] = field(default_factory=set)
     """Those of them that were not read, because they look as they did when last found whole."""
     damage: list[str] = field(default_factory=list)
+    """Where each damaged file is, fit for a message."""
+    broken: set[str] = field(default_factory=set)
+    """Their names."""
 
 
 def _inspect(file: tuple[Folder, str, Part | None]) -> Inspection:
@@ -63,6 +66,7 @@ def take_inventory(job: Job, work: str | None, spread: Spread, trust: bool = Tru
             inventory.intact.add(name)
         else:
             inventory.damage.append(home.place(name))
+            inventory.broken.add(name)
         if found.part and not name.startswith("data/cast-") and (found.intact or home is folder):
             good = set(found.good)
             saved = found.part.saved(home, name)

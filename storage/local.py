@@ -69,7 +69,7 @@ class LocalFolder(Folder):
                     file.flush()
                     os.fsync(file.fileno())
                 os.replace(temporary, path)
-                _sync(os.path.dirname(path))
+                sync_folder(os.path.dirname(path))
         except BaseException:
             with suppress(OSError):
                 os.unlink(temporary)
@@ -81,7 +81,7 @@ class LocalFolder(Folder):
                 path = self.path(name)
                 _make_folder(os.path.dirname(path))
                 os.link(origin.path(origin_name), path)
-                _sync(os.path.dirname(path))
+                sync_folder(os.path.dirname(path))
                 return
         super().copy(origin, origin_name, name)
 
@@ -106,10 +106,10 @@ def _make_folder(path: str) -> None:
         _make_folder(os.path.dirname(path))
         with suppress(FileExistsError):
             os.mkdir(path)
-        _sync(os.path.dirname(path))
+        sync_folder(os.path.dirname(path))
 
 
-def _sync(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,6 +1,6 @@
 """From finished chunks to the files of a version, writing as few bytes as possible."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -13,7 +13,7 @@ import pyarrow as pa
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.features import cast, cast_schema
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.inventory import Spread
+from prefect_chunks.storage.inventory import Inventory, Spread
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.parts import (
@@ -47,13 +47,13 @@ class Draft:
 
 
 def publish(
-    job: Job, lease: Lease, draft: Draft, intact: Collection[str], keep: int, spread: Spread
+    job: Job, lease: Lease, draft: Draft, inventory: Inventory, keep: int, spread: Spread
 ) -> bool:
     """Commit the draft as a new version, unless it equals the current one. Return whether it did.
 
     A failure or a kill at any point leaves the current version and every checkpoint as they were.
     """
-    history, features = job.history, digest(draft.features)
+    history, features, intact = job.history, digest(draft.features), inventory.intact
     keepable: dict[str, File] = {}
     for manifest in sorted(
         history.kept.values(), key=lambda m: (m.features == features, m.version)
@@ -81,8 +81,15 @@ def publish(
 
     number = history.number + 1
     manifest = Manifest(number, _now(), files, features, draft.generation, draft.run, number)
-    if history.head and history.head.fingerprint == manifest.fingerprint and not history.damage:
+    whole = {
+        n: m
+        for n, m in history.kept.items()
+        if inventory.broken.isdisjoint(f.name for f in m.stored)
+    }
+    damaged = history.damage or len(whole) < len(history.kept)
+    if history.head and history.head.fingerprint == manifest.fingerprint and not damaged:
         return False
+    history.kept = whole  # A version that no longer loads is not kept.
     _commit(job, lease, manifest, keep)
     return True
 

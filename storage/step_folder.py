@@ -26,7 +26,7 @@ import msgspec
 
 from prefect_chunks.storage.errors import StorageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder
-from prefect_chunks.storage.local import _sync
+from prefect_chunks.storage.local import sync_folder
 from prefect_chunks.storage.sealed import digest, seal
 from prefect_chunks.storage.versions import read_cache
 
@@ -220,9 +220,9 @@ class StepFolder:
     def _move(self, staged: Path, name: Name) -> None:
         with self.folder.attempt("write", name.text):
             for path in [*staged.rglob("*"), staged]:
-                _sync(str(path))
+                sync_folder(str(path))
             staged.rename(self.folder.path(name.text))
-            _sync(self.folder.url)
+            sync_folder(self.folder.url)
 
     def delete(self, name: Name, paths: Iterable[str], keep_metrics: bool) -> None:
         """Delete these files of a checkpoint. It is never listed in part."""

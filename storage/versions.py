@@ -33,6 +33,7 @@ INFO = "dataset_info.json"
 STAMPS = "_versions/stamps.json"
 MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
 DATA = re.compile(r"data/(part|cast)-[0-9a-f]{24}\.arrow")
+RECEIPTS = re.compile(r"_versions/export-[0-9a-f]{16}\.json")
 EXPORT_SUFFIXES = (".parquet", ".jsonl", ".csv")
 _OURS = "_prefect_chunks"
 
@@ -160,7 +161,7 @@ class History:
 
     @classmethod
     def read(cls, folder: Folder, listing: Mapping[str, Stat]) -> "History":
-        history = cls(folder, listing.get(STATE))
+        history = cls(folder, folder.stat(STATE) if STATE in listing else None)
         names = sorted(filter(MANIFEST.fullmatch, listing), key=_number)
         if STATE in listing:
             try:

@@ -17,12 +17,16 @@ def note(log, value):
 
 
 def noted(log):
-    return [json.loads(line) for line in Path(log).read_text().splitlines()] if os.path.exists(log) else []
+    return (
+        [json.loads(line) for line in Path(log).read_text().splitlines()]
+        if os.path.exists(log)
+        else []
+    )
 
 
 def drain(log):
-    """The values noted since the last drain."""
-    values = noted(log)
+    """The values noted since the last drain, sorted."""
+    values = sorted(noted(log))
     Path(log).unlink(missing_ok=True)
     return values
 
@@ -99,7 +103,9 @@ def task_states(flow_run_id, count):
     def recorded():
         with get_client(sync_client=True) as client:
             tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run_id]}))
-        final = {task.name: task.state.name for task in tasks if task.state and task.state.is_final()}
+        final = {
+            task.name: task.state.name for task in tasks if task.state and task.state.is_final()
+        }
         return final if len(final) >= count else None
 
     return servers.wait_until(recorded, 120, f"{count} task runs")

@@ -20,6 +20,7 @@ def isolated_environment(prefect_home):
         "PREFECT_HOME": str(prefect_home),
         "PREFECT_PROFILES_PATH": os.path.join(prefect_home, "profiles.toml"),
         "PREFECT_API_URL": "",
+        "PREFECT_CHUNKS_CACHE": os.path.join(prefect_home, "loader-cache"),
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,

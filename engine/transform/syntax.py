@@ -237,6 +237,8 @@ def fillers(scope: ast.AST, name: str) -> set[ast.AST]:
 
 
 def _is_empty(node: ast.AST | None) -> bool:
+    if isinstance(node, ast.Tuple):
+        return all(map(_is_empty, node.elts))
     if isinstance(node, ast.Call):
         kind = ast.unparse(node.func).rpartition(".")[2]
         return (

@@ -6,6 +6,7 @@ because reusing a stale row is worse than computing a row again.
 
 import ast
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -22,6 +23,7 @@ from prefect_chunks.engine.transform.project import Project
 from prefect_chunks.engine.transform.values import ValueHasher
 from prefect_chunks.storage.sealed import digest
 
+_CODE = (FunctionType, type, ModuleType, type(functools.cache(int)))
 _CONTAINERS = (list, dict, set, int, float, type(None))
 
 
@@ -176,7 +178,7 @@ class _Walker(ValueHasher):
             if fillers:
                 self._maybe_filled.append((key, label, variable, fillers))
                 return ""
-        if isinstance(variable.value, FunctionType | type | ModuleType):
+        if isinstance(variable.value, _CODE):
             return digest(label, self.value(variable.value))
         return self._count(key, label, variable)
 

@@ -4,7 +4,6 @@ So a kill leaves no file of ours unrecorded, and a job can move along with its e
 someone has edited is theirs.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -14,9 +13,7 @@ import xxhash
 
 from prefect_chunks.storage.folder import Folder, Stat
 from prefect_chunks.storage.sealed import digest, seal
-from prefect_chunks.storage.versions import read_cache
-
-RECEIPTS = re.compile(r"_versions/export-[0-9a-f]{16}\.json")
+from prefect_chunks.storage.versions import RECEIPTS, read_cache
 
 
 class Receipt(msgspec.Struct):

@@ -1,0 +1,265 @@
+"""What makes a transform another transform, and what does not."""
+
+import json
+import logging
+import re
+import shutil
+
+import pytest
+from jobs import environment, numbered, run, script
+
+from prefect_chunks import map_chunks
+
+PROJECT = {
+    "helpers.py": """
+        LIMIT = 10
+        UNUSED = 1
+
+        def clean(text):
+            return text.strip()[:LIMIT]
+
+        def unrelated():
+            return "one"
+        """,
+    "lazy.py": "def late(text): return text.lower()\ndef other(): return 'a'",
+    "pkg/__init__.py": "",
+    "pkg/deep.py": "DEPTH = 3\nSPARE = 30",
+    "job.py": """
+        import argparse, dataclasses, enum, functools, logging, os, re, sqlite3, threading
+        from pathlib import Path
+        import httpx, numpy as np, pandas as pd, pydantic
+        import helpers
+
+        API_KEY = "first-key"
+        HERE = Path(__file__).parent / "data"
+        PATTERN = re.compile("[a-z]+")
+        WEIGHTS = np.arange(5000) * 2
+        TABLE = pd.DataFrame({"word": ["x", "y"]})
+        STOP = {"the", "a", "an", "of"}
+        SPECIAL = {"pad_token": "<pad>", "max_tokens": 64}
+        MODEL = "small"
+        CACHE, CALLS = {}, []
+        REGISTRY = {}
+        LOCK, LOG = threading.Lock(), logging.getLogger("job")
+        CLIENT = httpx.Client(base_url="http://localhost/" + MODEL, headers={"Authorization": "Bearer abc"})
+        args = argparse.Namespace(prompt="Say", workers=2)
+
+        def register(name):
+            REGISTRY[name] = len(name)
+        register("early")
+
+        class Mode(enum.Enum):
+            FAST = "quick"
+
+        @dataclasses.dataclass
+        class Config:
+            temperature: float = 0.5
+
+        class Answer(pydantic.BaseModel):
+            text: str = pydantic.Field(description="The answer")
+
+        class Base:
+            def prefix(self):
+                return "base"
+
+        class Scorer(Base):
+            def __init__(self, scale):
+                self.scale, self.lock = scale, threading.Lock()
+                self.database = sqlite3.connect(":memory:")
+
+            def score(self, text):
+                return self.prefix() + text * self.scale
+
+        SCORER, CONFIG = Scorer(7), Config()
+
+        @functools.lru_cache
+        def cached(text):
+            return text + "!"
+
+        def remember(text):
+            if text not in CACHE:
+                CACHE[text] = text.upper()
+            return CACHE[text]
+
+        def make(suffix):
+            pick, skip = lambda text: text[0], lambda text: text[1]
+
+            def transform(row, repeat, width=80):
+                # Tidy the text.
+                from lazy import late
+                import pkg.deep
+                CALLS.append(row)
+                with LOCK:
+                    LOG.info("row")
+                text = helpers.clean(late(cached(remember(pick(row["text"])))))
+                used = API_KEY, HERE, PATTERN, WEIGHTS, TABLE, STOP, SPECIAL, CLIENT, CONFIG, REGISTRY
+                extra = Answer, Mode.FAST, args.prompt, pkg.deep.DEPTH, os.environ.get("HOME")
+                return {"text": SCORER.score(text) + suffix, "used": [used, extra]}
+
+            return transform
+
+        transform = functools.partial(make("?"), repeat=2)
+        fn_kwargs = {"style": "plain", "api_key": "secret-one"}
+        """,
+}
+CHANGES = {
+    "a helper in another module": ("strip()", "lstrip()", "clean"),
+    "a constant in another module": ("LIMIT = 10", "LIMIT = 11", "LIMIT"),
+    "a module imported in the call": ("lower()", "title()", "late"),
+    "a submodule's constant": ("DEPTH = 3", "DEPTH = 4", "DEPTH"),
+    "a closure value": ('make("?")', 'make("!")', "suffix"),
+    "a lambda that shares its line": ("text[0]", "text[-1]", "<lambda>"),
+    "a partial's argument": ("repeat=2", "repeat=3", "the transform"),
+    "a default": ("width=80", "width=81", "transform"),
+    "a method": ("text * self", "text + self", "Scorer.score"),
+    "an inherited method": ('"base"', '"root"', "Base.prefix"),
+    "an instance's state": ("Scorer(7)", "Scorer(8)", "SCORER"),
+    "a cached helper": ('+ "!"', '+ "."', "cached"),
+    "a pattern": ("[a-z]+", "[a-z]*", "PATTERN"),
+    "an array": ("* 2\n", "* 3\n", "WEIGHTS"),
+    "a DataFrame": ('"y"]', '"z"]', "TABLE"),
+    "a set": ('"of"', '"or"', "STOP"),
+    "a token that is no secret": ("<pad>", "[PAD]", "SPECIAL"),
+    "the model that a client names": ('"small"', '"large"', "MODEL"),
+    "a configuration object": ("= 0.5", "= 0.7", "CONFIG"),
+    "a schema's description": ("The answer", "A reply", "Answer"),
+    "an enum's value": ('"quick"', '"rapid"', "Mode"),
+    "a parsed argument": ('"Say"', '"Ask"', "args.prompt"),
+    "a registry filled at import": ('"early"', '"earlier"', "REGISTRY"),
+    "fn_kwargs": ('"plain"', '"fancy"', "fn_kwargs['style']"),
+}
+NO_CHANGES = {
+    "another checkout and hash seed": ("", ""),
+    "a comment": ("# Tidy the text.", "# Other words.\n\n"),
+    "reformatting": ("text.strip()[:LIMIT]", "(text\n            .strip( ))[ :LIMIT ]"),
+    "quotes": ('"base"', "'base'"),
+    "an annotation": ("def clean(text)", "def clean(text: str) -> str"),
+    "an unrelated function": ('"one"', '"two"'),
+    "an unrelated function imported in the call": ("'a'", "'b'"),
+    "an unrelated lambda": ("text[1]", "text[2]"),
+    "an unread constant": ("UNUSED = 1", "UNUSED = 2"),
+    "an unread constant of a submodule": ("SPARE = 30", "SPARE = 31"),
+    "an unread argument": ("workers=2", "workers=8"),
+    "a rotated key": ("first-key", "second-key"),
+    "a rotated header": ("Bearer abc", "Bearer xyz"),
+    "a rotated argument": ("secret-one", "secret-two"),
+    "a filled cache and log": (
+        "fn_kwargs =",
+        "CALLS.append(remember('warm'))\n        fn_kwargs =",
+    ),
+}
+HASH_EACH = """
+    import json, os, sys
+    import httpx, pandas, pydantic
+    from prefect_chunks.engine.transform.version import recipe_of
+
+    for folder in sys.argv[1:]:
+        if not os.fork():
+            sys.path.insert(0, folder)
+            import job
+            recipe = recipe_of([job.transform], job.fn_kwargs)
+            print(json.dumps(recipe.code | recipe.arguments), flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
+"""
+
+
+def write_project(folder, old="", new=""):
+    assert not old or sum(text.count(old) for text in PROJECT.values()) == 1, old
+    for name, text in PROJECT.items():
+        script(folder / name, text.replace(old, new))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    """The parts of the version of the project, and of each edit of it, each in its own process."""
+    root = tmp_path_factory.mktemp("projects")
+    command = script(root / "hash.py", HASH_EACH)
+    edits = {name: edit[:2] for name, edit in (CHANGES | NO_CHANGES).items()}
+    folders = [write_project(root / f"edit{n}", *edit) for n, edit in enumerate(edits.values())]
+    lines = run([*command, *folders], env=environment(PYTHONHASHSEED="1")).stdout.splitlines()
+    first = run(
+        [*command, write_project(root / "first")], env=environment(PYTHONHASHSEED="2")
+    ).stdout
+    return json.loads(first), dict(zip(edits, map(json.loads, lines), strict=True))
+
+
+@pytest.mark.parametrize("edit", CHANGES)
+def test_a_change_that_can_alter_rows_is_a_new_version_and_is_named(versions, edit):
+    first, edited = versions
+    assert CHANGES[edit][2] in [part for part in first if first[part] != edited[edit].get(part)]
+
+
+@pytest.mark.parametrize("edit", NO_CHANGES)
+def test_a_change_that_cannot_alter_rows_is_the_same_version(versions, edit):
+    assert versions[1][edit] == versions[0]
+
+
+def test_the_version_of_plain_code_is_the_same_in_every_python(tmp_path):
+    code = """
+        from prefect_chunks.engine.transform.version import recipe_of
+        PROMPT = "Say"
+        async def ask(row, *, n=2):
+            words = [w.upper() for w in row["text"].split() if w]
+            return {"prompt": f"{PROMPT} {words!r:>{n}}"}
+        print(recipe_of([ask], {}).code_version)
+    """
+    # Stored results are found by this hash, so a release that changes it makes users pay again.
+    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "334eb935c5cde195"
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_a_run_says_what_changed_before_it_recomputes(tmp_path):
+    job = """
+        import helpers
+        from prefect_chunks import map_chunks
+        result = map_chunks([{"text": " a "}], lambda row: {"text": helpers.clean(row["text"])}, "out")
+        print(result.calls, result.load()["text"][:])
+    """
+    first = write_project(tmp_path / "first")
+    assert run(script(first / "main.py", job), cwd=first).stdout == "1 ['a']\n"
+    second = write_project(tmp_path / "second", "strip()", "lstrip()")
+    shutil.copytree(first / "out", second / "out")
+    done = run(script(second / "main.py", job), cwd=second)
+    assert done.stdout == "1 ['a ']\n"
+    assert re.search(r"1 calls to make.*: clean changed\.", done.stderr)
+
+
+class Counting:
+    def __init__(self):
+        self.calls, self.seen, self.factor = 0, {}, 2
+
+    def __call__(self, row):
+        self.calls += 1
+        logging.getLogger(__name__).debug("call %d", self.calls)
+        return {"v": self.seen.setdefault(row["n"], row["n"] * self.factor)}
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_state_that_the_function_fills_is_no_change_but_the_users_edit_is(out):
+    model = Counting()
+    assert [map_chunks(numbered(range(n)), model, out, workers=0).calls for n in (3, 4, 5)] == [
+        3,
+        1,
+        1,
+    ]
+    assert map_chunks(numbered(range(5)), Counting(), out, workers=0).calls == 0
+    model.factor, model.seen = 3, {}
+    assert map_chunks(numbered(range(5)), model, out, workers=0).load()["v"][:] == [0, 3, 6, 9, 12]
+
+
+def test_code_without_a_file_is_hashed_by_what_runs():
+    from prefect_chunks.engine.transform.version import recipe_of
+
+    def version(code):
+        namespace = {"__name__": "__main__"}
+        exec(code, namespace)
+        return recipe_of([namespace["f"]], {}).code_version
+
+    first = version("K = 1\ndef f(row): return {'v': K + 1}")
+    assert version("K = 1\n\ndef f(row):  # Moved.\n    return {'v': K + 1}") == first
+    assert first not in (
+        version("K = 2\ndef f(row): return {'v': K + 1}"),
+        version("K = 1\ndef f(row): return {'v': K + 2}"),
+    )
