@@ -4,14 +4,14 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from prefect.blocks.core import Block, BlockNotSavedError
 from prefect.types.entrypoint import EntrypointType
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.flows.flow import ChunksFlow, flow_settings
-from prefect_chunks.flows.parameters import refuse_literal_secrets, signature
+from prefect_chunks.flows.parameters import form, refuse_literal_secrets, signature
 from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.features import as_json
@@ -35,8 +35,13 @@ class DeployableFlow(ChunksFlow):
     async def ato_deployment(self, *args: Any, **kwargs: Any) -> Any:
         return await super().ato_deployment(*args, **self._deployable(kwargs))
 
+    def _present(self) -> Self:
+        """Set what Prefect reads when it deploys this object: the public name, and the form."""
+        self.__module__, self.__signature__ = "prefect_chunks", form()
+        return self
+
     def _deployable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        self.__module__ = "prefect_chunks"  # The deployment records the public name.
+        self._present()
         return {
             **settings,
             "parameters": storable(settings.get("parameters") or {}),
@@ -60,7 +65,7 @@ def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
         stored["transform"] = _import_string(stored["transform"])
     if "features" in stored:
         stored["features"] = as_json(options.features)
-    return {name: _as_json(value, name) for name, value in stored.items() if value is not None}
+    return {name: _as_json(value, name) for name, value in stored.items()}
 
 
 def _as_json(value: Any, place: str) -> Any:
@@ -107,4 +112,4 @@ def _import_string(transform: Any) -> str:
     return f"{home}:{name}"
 
 
-map_chunks = DeployableFlow(**flow_settings())
+map_chunks = DeployableFlow(**flow_settings())._present()

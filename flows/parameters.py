@@ -8,7 +8,6 @@ from typing import Annotated, Any, get_args, get_origin
 
 from prefect.blocks.core import Block
 from pydantic import Field
-from pydantic.json_schema import SkipJsonSchema
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.flows.credentials import is_block_name
@@ -17,7 +16,6 @@ from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import MASK, redact, secrets_in
 
 _Source = Annotated[str, Field(title="One")] | Annotated[list[str], Field(title="Several")]
-_Unset = Annotated[None, SkipJsonSchema()]
 _MOST_CHANGED = (
     "limit",
     "fn_kwargs",
@@ -40,18 +38,24 @@ def signature() -> inspect.Signature:
     ]
     types = {option.name: option.type for option in dataclasses.fields(Options)}
     options = [
-        kind(
-            name, kind.KEYWORD_ONLY, default=getattr(defaults, name), annotation=_plain(types[name])
-        )
+        kind(name, kind.KEYWORD_ONLY, default=getattr(defaults, name), annotation=types[name])
         for name in dict.fromkeys([*_MOST_CHANGED, *types])
     ]
     return inspect.Signature([*essentials, *options])
 
 
-def _plain(annotation: Any) -> Any:
-    """A type whose field may be left empty. For `int | None`, the form would show two tabs."""
-    members = get_args(annotation)
-    return members[0] | _Unset if type(None) in members else annotation
+def form() -> inspect.Signature:
+    """The signature with a plain field for each `X | None`, which the UI would show as two tabs."""
+
+    def plain(parameter: inspect.Parameter) -> inspect.Parameter:
+        if parameter.default is not None:
+            return parameter
+        # A factory keeps the default out of the schema, and only then does the server accept null.
+        empty = Field(default_factory=type(None))
+        kind = Annotated[get_args(parameter.annotation)[0], empty]  # type: ignore[valid-type]
+        return parameter.replace(default=empty, annotation=kind)
+
+    return inspect.Signature(list(map(plain, signature().parameters.values())))
 
 
 def describe_parameters() -> str:

@@ -59,12 +59,14 @@ def test_a_process_pool_runs_both_deployments_of_the_shipped_file(api, project):
     project.run(*PREFECT, "--no-prompt", "deploy", "--all")
     assert [s["schedule"]["cron"] for s in api.deployment("nightly")["schedules"]] == ["0 2 * * *"]
     assert not api.deployment("backfill")["schedules"]
+    form = api.deployment("backfill")["parameter_openapi_schema"]["properties"]
+    assert form["limit"]["type"] == "integer"
 
     worker = [*PREFECT, "worker", "start", "--pool", "chunks"]
     with project.start(*worker, PROJECT_DIRECTORY=str(project.folder)):
         assert api.ended(api.start("nightly"))["name"] == "Completed"
         assert project.calls() == list(range(20))
-        assert api.ended(api.start("backfill"))["name"] == "Completed"
+        assert api.ended(api.start("backfill", limit=None))["name"] == "Completed"
         assert project.calls() == sorted(2 * list(range(20)))
         refused = api.ended(api.start("nightly", storage_options={"secret": "written-in-clear"}))
     assert project.is_answered()
@@ -112,8 +114,9 @@ def test_parameters_that_no_run_could_use_are_refused_when_deploying(parameters,
 
 
 def test_the_form_has_the_essentials_first_and_describes_every_field():
-    fields = map_chunks.parameters.properties
+    form = map_chunks.with_options(retries=1).to_deployment("form")._parameter_openapi_schema
+    fields = form.properties
     in_order = sorted(fields, key=lambda name: fields[name]["position"])
-    assert in_order[:3] == map_chunks.parameters.required == ["source", "transform", "output"]
-    assert fields["transform"]["type"] == "string"
+    assert in_order[:3] == form.required == ["source", "transform", "output"]
+    assert [name for name in fields if "type" not in fields[name]] == ["source"]
     assert all(field["description"] for field in fields.values())
