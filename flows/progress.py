@@ -37,8 +37,8 @@ def showing_progress(
         rate = record.rows_done / max(time.monotonic() - started, 1e-3)
         left = timedelta(seconds=round((total - done()) / (rate or 1)))
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
-        parts = [f"{done():,} of {total:,} rows", f"{speed} rows/s"]
-        parts += [f"{left} left"] * bool(rate and not ended.is_set())
+        parts = [f"{done():,} of {total:,} rows"]
+        parts += [f"{left} left"] * bool(rate and not ended.is_set()) + [f"{speed} rows/s"]
         return ", ".join(parts + [f"{len(survey.hits):,} chunks reused"] * bool(survey.hits))
 
     def in_terminal() -> None:
@@ -57,7 +57,9 @@ def showing_progress(
         artifact: Any = None
         last = ended.wait(_ARTIFACT_SECONDS)  # A run this short has only its report.
         while not last:
-            last = artifact is not None and ended.wait(_ARTIFACT_SECONDS)
+            # Each update is a write to the server's database, so a long run makes fewer.
+            pause = min(_ARTIFACT_SECONDS + (time.monotonic() - started) / 100, _LOG_SECONDS)
+            last = artifact is not None and ended.wait(pause)
             try:
                 percent = 100 * done() // (total or 1)
                 if artifact is None:
@@ -65,7 +67,7 @@ def showing_progress(
                 else:
                     update_progress_artifact(artifact, percent, description=line())
             except Exception:  # The job goes on without its server.
-                last = ended.wait(_ARTIFACT_SECONDS)
+                last = ended.wait(pause)
 
     threads = [
         threading.Thread(target=contextvars.copy_context().run, args=[show], daemon=True)
