@@ -55,11 +55,15 @@ def _say(message: str) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from prefect_chunks import map_chunks
-    from prefect_chunks.flows.quiet import plain_console
+    from prefect_chunks.engine.crew import head_start
+    from prefect_chunks.engine.request import needs_processes
 
-    plain_console()
-    result = map_chunks(**_job_arguments(arguments))
+    with head_start(needs_processes(arguments.transform, Options(**_given(arguments)))):
+        from prefect_chunks import map_chunks
+        from prefect_chunks.flows.quiet import plain_console
+
+        plain_console()
+        result = map_chunks(**_job_arguments(arguments))
     values = {f.name: getattr(result, f.name) for f in fields(result) if f.repr}
     if result.version is None:
         values["trial"] = result.load().select(range(min(result.rows, 100))).to_list()

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.planning import Chunk, Stretch
+from prefect_chunks.engine.transform.arguments import batch_of_rows, batch_of_table
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row, pickled
+from prefect_chunks.sources.records import Malformed, Parsed, Records, Row, pickled
+from prefect_chunks.storage.arrays import table_from_rows
 
 _BLOCK_ROWS = 1000
 _BLOCK_BYTES = 4 << 20
@@ -24,7 +28,7 @@ class Span:
     """How many rows of the chunk come before it."""
 
     @cached_property
-    def rows(self) -> list[Row | Malformed]:
+    def rows(self) -> list[Any]:
         return self.records.rows()
 
     @cached_property
@@ -32,14 +36,29 @@ class Span:
         """Each row as bytes, from before any call could change it."""
         return pickled(self.rows)
 
-    @property
-    def parsed(self) -> list[Row | Malformed] | None:
-        """The rows, unless they are held as a table, which needs no parsing."""
-        return None if isinstance(self.records, Columns) else self.rows
-
     def keys(self, batched: bool) -> list[bytes]:
         """The key of each call."""
         return [self.records.key()] if batched else list(map(xxhash.xxh3_128_digest, self.blobs))
+
+    def parsed(self, by_row: bool) -> list[Row | Malformed] | None:
+        """The rows, unless the records give a table and nothing needs them one by one."""
+        untyped = self.records.schema is None
+        return self.rows if untyped and (by_row or self.records.as_table() is None) else None
+
+    def _good_rows(self, fresh: bool) -> list[Row]:
+        rows = self.records.rows() if fresh else self.rows
+        return [row for row in rows if not isinstance(row, Malformed)]
+
+    def table(self) -> pa.Table:
+        """The batch as it was read, without malformed records."""
+        table = self.records.as_table()
+        return table_from_rows(self._good_rows(True)) if table is None else table
+
+    def batch(self, batch_format: str, fresh: bool) -> Any:
+        """The batch for the transform. `fresh` if an earlier attempt may have changed `rows`."""
+        if batch_format != "dict" or self.records.schema is not None:
+            return batch_of_table(self.table(), batch_format)
+        return batch_of_rows(cache(partial(self._good_rows, fresh)), self.records.as_table())
 
 
 def _read(stretch: Stretch) -> Records:

@@ -1,9 +1,9 @@
 """The workers of a run on this machine: starting them, and giving them the transform."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,35 +36,57 @@ def share(total: int | None, parts: int, index: int) -> int | None:
     return total and total // parts + (index < total % parts)
 
 
+_spare: list[Pool] = []
+
+
+@contextmanager
+def head_start(wanted: bool) -> Iterator[None]:
+    """Start a worker for the next run to take, so that its imports overlap Prefect's start-up."""
+    pool = Pool(processes=True) if wanted and not _spare else None
+    _spare.extend([pool] if pool else [])
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # It was taken.
+            if pool:
+                _spare.remove(pool)
+                pool.close()
+
+
 class Crew:
     spread = staticmethod(in_threads)
 
     def __init__(self, request: Request, say: Callable[[str], None]) -> None:
         self.request, self._say = request, say
-        self.board = Board()
         self.width = max(1, request.workers())
         """How many chunks run at once, unless calls are concurrent."""
-        self._pool: Pool | None = None
         self._exits = ExitStack()
+        try:
+            self._pool = _spare.pop() if request.workers() else Pool(processes=False)
+        except IndexError:
+            self._pool = Pool(processes=True)
+
+    @property
+    def board(self) -> Board:
+        return self._pool.board
 
     def warm_up(self) -> None:
-        """Let the processes import their libraries while the run is being planned."""
-        if self._pool is None and (count := self.request.workers()):
-            self._pool = Pool(self.board, count)
+        """Let all workers import their libraries while a large input is being planned."""
+        self._pool.resize(self.width)
 
     def start(self, setup: Setup, chunks: int) -> None:
         """Get ready to do this many chunks."""
         request, options = self.request, self.request.options
 
-        def install(pool: Pool, steps: Any, expected: dict[str, str]) -> None:
-            self.width = min(len(pool), chunks)
+        def install(steps: Any, expected: dict[str, str]) -> None:
             shares = [share(request.concurrency, self.width, n) for n in range(self.width)]
             rate = parse_rate(options.rate_limit)
             policies = [Policy(own, options.retries, options.timeout, rate) for own in shares]
-            pool.install([(setup, steps, p, expected) for p in policies], bool(request.concurrency))
+            arguments = [(setup, steps, policy, expected) for policy in policies]
+            self._pool.install(arguments, side_by_side=bool(request.concurrency))
 
-        self.warm_up()
-        if self._pool:
+        self.width = min(self.width, chunks)
+        if request.workers():
             recipe = request.raw_recipe
             ways: list[Any] = [((), recipe.imported)] * (not is_importing(recipe.modules)) + [
                 (recipe.modules, {})
@@ -72,7 +94,7 @@ class Crew:
             problems = []
             for whole_modules, expected in ways:
                 try:
-                    return install(self._pool, pack(request.steps, whole_modules), expected)
+                    return install(pack(request.steps, whole_modules), expected)
                 except Exception as error:
                     problems.append(redact(str(error), request.secrets))
             reason = f"The transform cannot be sent to worker processes ({'; '.join(problems)})"
@@ -82,17 +104,15 @@ class Crew:
                 )
             self._say(f"{reason}, so it runs in this one.")
             self._pool.close()
+            self._pool, self.width = Pool(processes=False), 1
         self._exits.enter_context(
             watching_drift(request.raw_recipe, request.functions, options.fn_kwargs)
         )
-        self._pool = Pool(self.board, 0)
-        install(self._pool, request.steps, {})
+        install(request.steps, {})
 
     def keys(self, chunks: list[Chunk]) -> Sequence[bytes]:
-        pool = self._pool
-        assert pool
         with ThreadPoolExecutor(len(chunks)) as threads:
-            return list(threads.map(lambda chunk: pool.run(keys_of_chunk, chunk), chunks))
+            return list(threads.map(lambda chunk: self._pool.run(keys_of_chunk, chunk), chunks))
 
     def has_room(self, running: int, rows_started: int) -> bool:
         """Whether to start another chunk. With concurrency, as many run as keep every slot full."""
@@ -108,7 +128,6 @@ class Crew:
         return lambda: self._do(order, self.request.options.retries)
 
     def _do(self, order: Order, retries: int) -> Outcome:
-        assert self._pool
         started = time.time()
         try:
             return self._pool.run(do_chunk, order)
@@ -121,8 +140,4 @@ class Crew:
     def close(self) -> None:
         self.board.stop()
         with self._exits:
-            if self._pool:
-                try:
-                    self._pool.wait_until_idle(_GRACE)
-                finally:
-                    self._pool.close()
+            self._pool.close(_GRACE)

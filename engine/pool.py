@@ -41,6 +41,7 @@ class _Worker:
     def __init__(self, board: Board) -> None:
         self.pending: dict[int, Future[Any]] = {}
         self.load = 0
+        self.installed: Future[Any] | None = None
         self.ended: str | None = None
         self._numbers = itertools.count()
         self._lock = threading.Lock()
@@ -123,55 +124,70 @@ class _Process(_Worker):
 class Pool:
     """Runs `function(station, *arguments)` on the least busy worker. A dead one is replaced."""
 
-    def __init__(self, board: Board, processes: int) -> None:
-        """Start so many processes; for 0, one thread."""
-        self.board = board
+    def __init__(self, processes: bool) -> None:
+        """A pool of one process, or else of one thread."""
+        self.board = Board()
         self._kind = _Process if processes else _Worker
-        self._workers: list[_Worker] = [self._kind(board) for _ in range(processes or 1)]
+        self._workers: list[_Worker] = [self._kind(self.board)]
         self._installs: Sequence[tuple[Any, ...]] = ()
         self._most = 1
         self._closed = False
         self._changed = threading.Condition()
 
-    def __len__(self) -> int:
-        return len(self._workers)
+    def resize(self, count: int) -> None:
+        while len(self._workers) > count:
+            self._workers.pop().close()
+        self._workers += [self._kind(self.board) for _ in range(count - len(self._workers))]
 
     def install(self, arguments: Sequence[tuple[Any, ...]], side_by_side: bool) -> None:
-        """Give each worker its station, from its own arguments. Workers beyond those are ended."""
-        for worker in self._workers[len(arguments) :]:
-            worker.close()
-        del self._workers[len(arguments) :]
+        """Have a worker for each tuple of arguments, with a station made from them.
+
+        Raises what the first worker does. The others join in once they have started.
+        """
+        self.resize(len(arguments))
         self._installs, self._most = arguments, sys.maxsize if side_by_side else 1
-        pairs = zip(self._workers, arguments, strict=True)
-        for future in [worker.submit(install, *own) for worker, own in pairs]:
-            future.result()
+        self._workers[0].submit(install, *arguments[0]).result()
+        for at in range(1, len(arguments)):
+            self._install(at)
+
+    def _install(self, at: int) -> None:
+        worker = self._workers[at]
+        worker.load += 1
+        worker.installed = worker.submit(install, *self._installs[at])
+        worker.installed.add_done_callback(lambda _: self._release(worker))
+
+    def _release(self, worker: _Worker) -> None:
+        with self._changed:
+            worker.load -= 1
+            self._changed.notify_all()
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         with self._changed:
             self._changed.wait_for(lambda: min(w.load for w in self._workers) < self._most)
             at = min(range(len(self._workers)), key=lambda at: self._workers[at].load)
-            installing = None
             if self._workers[at].ended and not self._closed:
                 self._workers[at] = self._kind(self.board)
-                installing = self._workers[at].submit(install, *self._installs[at])
+                self._install(at)
             worker = self._workers[at]
             worker.load += 1
         try:
-            if installing:
-                installing.result()
+            if worker.installed:
+                worker.installed.result()
             result: T = worker.submit(function, *arguments).result()
             return result
         finally:
+            self._release(worker)
+
+    def close(self, grace: float = 0) -> None:
+        """End the workers, once they are idle or after `grace` seconds."""
+
+        def is_idle(worker: _Worker) -> bool:
+            return not worker.load or bool(worker.installed and not worker.installed.done())
+
+        try:
             with self._changed:
-                worker.load -= 1
-                self._changed.notify_all()
-
-    def wait_until_idle(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not any(w.load for w in self._workers), seconds)
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-        for worker in self._workers:
-            worker.close()
+                self._closed = True
+                self._changed.wait_for(lambda: all(map(is_idle, self._workers)), grace)
+        finally:
+            for worker in self._workers:
+                worker.close()

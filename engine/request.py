@@ -26,6 +26,24 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _concurrency(options: Options, steps: list[Step]) -> int | None:
+    waits = any(step.is_async for step in steps)
+    return options.concurrency or (ASYNC_CONCURRENCY if waits else None)
+
+
+def worker_count(options: Options, steps: list[Step]) -> int:
+    concurrency = _concurrency(options, steps)
+    if options.workers is not None:
+        return min(options.workers, concurrency or options.workers)
+    return 0 if concurrency else 1 if any(step.is_class for step in steps) else cores()
+
+
+def needs_processes(transform: Any, options: Options) -> bool:
+    """A guess from before the transform is imported. A wrong one costs only a moment."""
+    steps = [Step(transform, {})] if callable(transform) else []
+    return not options.cluster and worker_count(options, steps) > 0
+
+
 @dataclass(repr=False)
 class Request:
     source: Any
@@ -92,15 +110,12 @@ class Request:
 
     @property
     def concurrency(self) -> int | None:
-        waits = any(step.is_async for step in self.steps)
-        return self.options.concurrency or (ASYNC_CONCURRENCY if waits else None)
+        return _concurrency(self.options, self.steps)
 
     def workers(self) -> int:
         if "memory://" in str(self._places):
             return 0  # No other process can see it.
-        if self.options.workers is not None:
-            return min(self.options.workers, self.concurrency or self.options.workers)
-        return 0 if self.concurrency else 1 if any(s.is_class for s in self.steps) else cores()
+        return worker_count(self.options, self.steps)
 
     def list_inputs(self) -> list[Input]:
         options = self.options

@@ -3,6 +3,7 @@
 import contextvars
 import ctypes
 import gc
+import importlib
 import os
 import queue
 import signal
@@ -84,7 +85,9 @@ def main(channel: int, board: int) -> None:
                 desk.requests.put(connection.recv())
         os._exit(0)
 
-    import prefect_chunks.engine.chunk  # noqa: F401  While the parent is still planning.
+    # While the parent is still planning. Arrow imports pandas with its first array.
+    for module in ("prefect_chunks.engine.chunk", "pandas"):
+        importlib.import_module(module)
 
     # Parsing makes many small containers and no cycles, which would set off needless collections.
     gc.freeze()

@@ -40,7 +40,7 @@ def fan_out(
     chunks, waiting = survey.plan.chunks, deque(survey.todo)
     cached = deque(sorted(survey.hits)[:MOST_CACHED_TASKS])
     running: dict[int, PrefectFuture[Any]] = {}
-    ended: queue.SimpleQueue[Chunk] = queue.SimpleQueue()
+    ended: queue.Queue[Chunk] = queue.Queue()
     rows_started = failures_in_a_row = failed_calls = 0
 
     try:

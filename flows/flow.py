@@ -17,8 +17,9 @@ from prefect.futures import PrefectFuture
 from prefect.logging import get_logger
 from prefect.states import Completed
 
+from prefect_chunks.engine.crew import head_start
 from prefect_chunks.engine.options import ESSENTIALS, Options
-from prefect_chunks.engine.request import Request
+from prefect_chunks.engine.request import Request, needs_processes
 from prefect_chunks.engine.result import Result
 from prefect_chunks.flows import parameters
 from prefect_chunks.flows.credentials import errors_without, with_credentials
@@ -84,13 +85,16 @@ class ChunksFlow(Flow[..., Result]):
         arguments = {k: v.result() if isinstance(v, PrefectFuture) else v for k, v in given.items()}
         if isinstance(arguments["source"], Iterator):  # A retry would find it empty.
             arguments["source"] = parameters.rows_of(arguments["source"])
-        Options(**{name: value for name, value in arguments.items() if name not in ESSENTIALS})
+        options = Options(
+            **{name: value for name, value in arguments.items() if name not in ESSENTIALS}
+        )
         call = _Call(arguments)
         token = _call.set(call)
         try:
             run: Any = super().__call__
             shown, after = parameters.summarise(arguments), [*futures, *(wait_for or ())]
-            result: Result = run(**shown, return_state=return_state, wait_for=after or None)
+            with head_start(needs_processes(arguments["transform"], options)):
+                result: Result = run(**shown, return_state=return_state, wait_for=after or None)
             return result
         except ChunksError as error:
             raise error.with_traceback(None) from None  # Its message has the frames that matter.

@@ -33,6 +33,7 @@ from prefect_chunks.storage.sealed import seal
 from prefect_chunks.storage.versions import read_manifest
 
 PUBLISHED_EVENT = "prefect-chunks.version.published"
+_LARGE_INPUT = 16 << 20
 Logger = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
 
@@ -40,12 +41,12 @@ class BusyError(Exception):
     """Raised by a `wait` that would rather skip the run."""
 
 
-def run_job(request: Request, wait: Callable[[str], None], crew: Crew | None = None) -> Result:
+def run_job(request: Request, wait: Callable[[str], None]) -> Result:
     """Do a job inside a flow run. `wait` is told when another run holds the job."""
     log, record = get_run_logger(), Record(request)
     try:
         with ExitStack() as exits:
-            result = _run(record, log, wait, crew, exits)
+            result = _run(record, log, wait, exits)
     except BusyError:
         raise
     except BaseException as error:
@@ -56,9 +57,7 @@ def run_job(request: Request, wait: Callable[[str], None], crew: Crew | None = N
     return result
 
 
-def _run(
-    record: Record, log: Logger, wait: Callable[[str], None], ready: Crew | None, exits: ExitStack
-) -> Result:
+def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitStack) -> Result:
     request, options = record.request, record.request.options
     context = FlowRunContext.get()
     assert context
@@ -82,12 +81,13 @@ def _run(
         runner = exits.enter_context(runner_for(options.cluster))
     crew: Crew | ClusterCrew
     if isinstance(runner, ThreadPoolTaskRunner):
-        crew, scratch = ready or Crew(request, log.warning), request.local_scratch(job.checkpoints)
+        crew, scratch = Crew(request, log.warning), request.local_scratch(job.checkpoints)
     else:
         crew = ClusterCrew(request, runner, Ticket(job.folder, lease.token))
         scratch = job.checkpoints.sub(SCRATCH)
     exits.enter_context(closing(crew))
-    if not head or job.unfinished or isinstance(crew, ClusterCrew):
+    large = sum(source.size for source in inputs) > _LARGE_INPUT
+    if (large and not head) or isinstance(crew, ClusterCrew):
         crew.warm_up()
 
     survey = take_survey(request, job, inputs, generation, scratch, crew.width, crew.spread)

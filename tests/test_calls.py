@@ -57,7 +57,7 @@ def test_a_timeout_interrupts_an_async_call_and_keeps_any_result_that_arrives(ou
 
     result = map_chunks(numbered(range(2)), ask, out, timeout=0.1, retries=1)
     assert (result.load().to_list(), sorted(noted(log))) == (squared(range(2)), [0, 0, 1])
-    with pytest.raises(RunFailedError, match="timeout=0.1"):
+    with pytest.raises(RunFailedError, match=r"timeout=0.1"):
         map_chunks(range(1), lambda row: asyncio.sleep(1000), f"{out}2", timeout=0.1, workers=0)
 
 
@@ -172,3 +172,15 @@ def test_a_chunk_that_runs_for_long_keeps_few_files_and_all_its_calls(out, log, 
     failing(log)
     result = map_chunks(numbered(range(30)), squarer(log), out, **options)
     assert (result.calls, result.load().to_list()) == (1, squared(range(30)))
+
+
+def test_chunks_that_start_together_share_one_event_loop(monkeypatch):
+    from concurrent.futures import ThreadPoolExecutor
+
+    from prefect_chunks.engine.transform import calling
+
+    real = asyncio.new_event_loop
+    monkeypatch.setattr(calling, "_loops", {})
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: time.sleep(0.05) or real())
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(lambda _: calling._event_loop(), range(4)))) == 1

@@ -161,7 +161,7 @@ def test_a_run_paused_past_its_lease_cannot_publish_or_delete(tmp_path, bucket, 
                 os.kill(os.getpid(), signal.SIGSTOP)
 
         swap, listing = S3Folder.swap, S3Folder.list
-        S3Folder.swap = lambda f, name, *rest: (name == "state.json" and pause("the commit")) or swap(f, name, *rest)
+        S3Folder.swap = lambda f, n, *r: (n == "state.json" and pause("the commit")) or swap(f, n, *r)
         S3Folder.list = lambda f: (f.stat("state.json") and pause("the clean-up")) or listing(f)
         map_chunks(range(4), lambda row: pause("a call") or {{"by": "sleeper"}}, {bucket!r}, workers=0)
         """,

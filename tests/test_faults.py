@@ -106,7 +106,8 @@ def test_a_full_disk_keeps_the_old_version_and_the_finished_work(tmp_path, log):
         from prefect_chunks import ChunksError, load, map_chunks
 
         def job(count):
-            return map_chunks(range(count), lambda row: {"text": "x" * 100_000}, "disk/out", chunk_size=1, workers=0)
+            grow = lambda row: {"text": "x" * 100_000}
+            return map_chunks(range(count), grow, "disk/out", chunk_size=1, workers=0)
 
         def disk(options):
             subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", "disk"], check=True)

@@ -58,7 +58,7 @@ def test_a_rollback_publishes_old_files_as_a_new_version(place, log):
 
 def test_a_source_that_lost_over_half_its_rows_is_refused_without_force(out, log):
     publish(range(10), out, log)
-    with pytest.raises(SourceError, match="4 rows.*10.*force=True"):
+    with pytest.raises(SourceError, match=r"4 rows.*10.*force=True"):
         publish(range(20, 24), out, log)
     assert (len(drain(log)), len(load(out))) == (10, 10)
     assert publish(range(4), out, log, force=True).load().to_list() == squared(range(4))
@@ -124,7 +124,7 @@ def test_a_newer_format_is_refused_untouched(out, log, victim):
     folder.write(name, [newer])
     before = files(out)
     for action in (lambda: load(out), lambda: publish(range(6), out, log)):
-        with pytest.raises(NewerFormatError, match="format 2.*Upgrade"):
+        with pytest.raises(NewerFormatError, match=r"format 2.*Upgrade"):
             action()
     assert files(out) == before
 

@@ -264,3 +264,16 @@ def test_pandas_batches_do_not_round_integers_beside_nulls(out):
     rows = [{"id": 2**53 + 1, "ids": [2**53 + 1, None]}, {"id": None, "ids": []}]
     result = map_chunks(rows, lambda df: df, out, batched=True, batch_format="pandas", workers=0)
     assert result.load().to_list() == rows
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_record_is_passed_as_it_was_parsed_whatever_its_neighbours(tmp_path, out, batched):
+    rows = [{"v": 0.5, "o": {"a": 1, "b": 2}}] * 100 + [{"v": 1, "o": {"b": 2, "a": 1}}]
+
+    def spell(values):
+        both = zip(values["v"], values["o"], strict=True) if batched else None
+        return {"text": list(map(repr, both)) if batched else repr((values["v"], values["o"]))}
+
+    source = write_jsonl(tmp_path / "in.jsonl", rows)
+    result = map_chunks(source, spell, out, batched=batched, workers=0, chunk_size=200)
+    assert result.load()["text"][:] == [repr((row["v"], row["o"])) for row in rows]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.arrays import JSON, keys_of
@@ -93,11 +94,25 @@ def _same(value: Any) -> Any:
     return value
 
 
-def batch_of_rows(rows: Sequence[Row]) -> Lazy:
-    def read(name: str) -> list[Any]:
-        return [row.get(name) for row in rows]
+def batch_of_rows(rows: Callable[[], Sequence[Row]], table: pa.Table | None) -> Lazy:
+    """Columns of values as they were parsed. `table` is the quicker way to them, where it has them."""
 
-    return Lazy({name: partial(read, name) for name in keys_of(rows)})
+    def read(name: str) -> list[Any]:
+        if table is not None and _is_as_parsed(table[name]):
+            return to_python(table[name])
+        return [row.get(name) for row in rows()]
+
+    names = keys_of(rows()) if table is None else table.column_names
+    return Lazy({name: partial(read, name) for name in names})
+
+
+def _is_as_parsed(column: pa.ChunkedArray) -> bool:
+    """Whether neighbours cannot have made 1 into 1.0, or put an object's keys in their order."""
+    if pa.types.is_list(column.type):
+        return _is_as_parsed(pc.list_flatten(column))
+    if pa.types.is_floating(column.type):
+        return not pc.any(pc.equal(pc.floor(column), column)).as_py()
+    return not pa.types.is_nested(column.type)
 
 
 def batch_of_table(table: pa.Table, batch_format: str) -> Any:

@@ -12,7 +12,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 from prefect_chunks.engine.board import Board, Stopped
@@ -23,12 +22,17 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 60.0
 _POLL = 0.1
 
 
-@cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_starting = threading.Lock()
+
+
+def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the life of the process, because async clients are bound to their first loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="prefect-chunks-loop", daemon=True).start()
-    return loop
+    with _starting:
+        if (pid := os.getpid()) not in _loops:
+            _loops[pid] = loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="prefect-chunks", daemon=True).start()
+        return _loops[pid]
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Caller:
             return _run_through(call)
         self._room.acquire()
         if self._on_loop:
-            _event_loop(os.getpid()).call_soon_threadsafe(self._schedule, call)
+            _event_loop().call_soon_threadsafe(self._schedule, call)
             return
         context = contextvars.copy_context()
         self._queue.put(lambda: context.run(_run_through, call))
@@ -106,7 +110,7 @@ class Caller:
             return result
         if self._on_loop:
             return await self._awaited(result)
-        loop = _event_loop(os.getpid())
+        loop = _event_loop()
         return asyncio.run_coroutine_threadsafe(self._awaited(result), loop).result()
 
     async def _awaited(self, result: Awaitable[Any] | AsyncIterator[Any]) -> Any:
@@ -181,8 +185,8 @@ def _called(step: Step, argument: Any) -> Any:
 
 
 def _run_through(call: Coroutine[Any, Any, None]) -> None:
-    with suppress(StopIteration):
-        call.send(None)
+    for _ in call.__await__():
+        raise RuntimeError("A call that is not on the event loop cannot wait for it.")
 
 
 def retry_after(error: BaseException) -> float:

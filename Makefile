@@ -1,0 +1,44 @@
+# Each target does all of its set-up. It needs only Python 3.11 or later.
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
+
+.PHONY: demo test lint test-slow benchmark
+
+demo: $(BIN)/python
+	@$(INSTALL)
+	@DO_NOT_TRACK=1 PREFECT_SERVER_ANALYTICS_ENABLED=false $(BIN)/python examples/demo.py
+
+test: $(BIN)/python
+	@$(INSTALL) --group test
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+
+lint: $(BIN)/python
+	@$(INSTALL) --group lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Also needs Chromium on PATH, and `ip` and `unshare` for Ray's network namespace.
+test-slow: $(BIN)/python torch
+	@$(INSTALL) --extra dask --extra ray --requirements pyproject.toml --group test --group full --group examples
+	$(BIN)/pytest -m slow
+
+benchmark: $(BIN)/python torch
+	@$(INSTALL) --group test --group benchmark
+	$(BIN)/python benchmarks/run.py
+
+# Through pip, so that its settings can choose the small CPU build.
+.PHONY: torch
+torch: $(BIN)/python
+	@.tools/bin/pip --python $(BIN)/python install --quiet torch==2.13.0 torchdata
+
+$(BIN)/python: | $(UV)
+	@$(UV) venv --quiet --python $(PYTHON) .venv
+
+$(UV):
+	@echo "Setting up in .tools and .venv. The first time takes a minute or two."
+	@$(PYTHON) -m venv .tools
+	@.tools/bin/pip install --quiet --disable-pip-version-check uv
