@@ -74,26 +74,10 @@ def run(arguments: Namespace) -> None:
 
 
 def serve(arguments: Namespace) -> None:
-    from prefect.settings import get_current_settings
+    from prefect_chunks.deployments.serving import serve_job
 
-    from prefect_chunks import map_chunks
-    from prefect_chunks.deployments.serving import storable
-    from prefect_chunks.engine.transform.steps import resolve
-
-    parameters = storable(_job_arguments(arguments))
-    resolve(arguments.transform, parameters.get("fn_kwargs", {}))  # Now, not at the first run.
-    if not get_current_settings().api.url:
-        raise UsageError(
-            "Schedules need a Prefect server. Start one with `prefect server start`, and set "
-            "PREFECT_API_URL=http://127.0.0.1:4200/api."
-        )
     name = arguments.name or arguments.output.rstrip("/").rpartition("/")[2]
-    try:
-        map_chunks.serve(
-            name=name, cron=arguments.cron, interval=arguments.interval, parameters=parameters
-        )
-    except ValueError as error:
-        raise UsageError(f"Cannot serve {name!r}: {' '.join(str(error).split())}") from None
+    serve_job(name, _job_arguments(arguments), arguments.cron, arguments.interval)
 
 
 def plan(arguments: Namespace) -> None:

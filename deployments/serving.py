@@ -6,15 +6,20 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
+import httpx
 from prefect.blocks.core import Block, BlockNotSavedError
+from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
+from prefect_chunks.engine.transform.steps import resolve
 from prefect_chunks.flows.flow import ChunksFlow, flow_settings
 from prefect_chunks.flows.parameters import form, refuse_literal_secrets, signature
 from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.features import as_json
+from prefect_chunks.storage.redact import redact
 
 _SERVER = "PREFECT_CHUNKS_SERVING_PID"
 
@@ -113,3 +118,25 @@ def _import_string(transform: Any) -> str:
 
 
 map_chunks = DeployableFlow(**flow_settings())._present()
+
+
+def serve_job(
+    name: str, parameters: Mapping[str, Any], cron: str | None, interval: float | None
+) -> None:
+    """`map_chunks.serve` for the command line: a mistake is one line now, not a failed run later."""
+    stored = storable(parameters)
+    resolve(stored["transform"], stored.get("fn_kwargs", {}))
+    if interval is not None and not interval > 0:
+        raise UsageError(f"--interval must be above 0 seconds, not {interval:g}.")
+    advice = (
+        "Start one with `prefect server start`, and set PREFECT_API_URL=http://127.0.0.1:4200/api."
+    )
+    if not (url := get_current_settings().api.url):
+        raise UsageError(f"Serving needs a Prefect server. {advice}")
+    try:
+        map_chunks.serve(name=name, cron=cron, interval=interval, parameters=stored)
+    except httpx.TransportError:
+        raise UsageError(f"No Prefect server answers at {redact(url)}. {advice}") from None
+    except ValueError as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise UsageError(f"Cannot serve {name!r}: {cause.removeprefix('Value error, ')}.") from None
