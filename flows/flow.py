@@ -6,6 +6,7 @@ real arguments (rows, functions, keys) reach the flow's body through a context v
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +16,11 @@ from prefect import Flow, get_run_logger
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 from prefect.logging import get_logger
+from prefect.settings import (
+    PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS,
+    get_current_settings,
+    temporary_settings,
+)
 from prefect.states import Completed
 
 from prefect_chunks.engine.crew import head_start
@@ -93,7 +99,7 @@ class ChunksFlow(Flow[..., Result]):
         try:
             run: Any = super().__call__
             shown, after = parameters.summarise(arguments), [*futures, *(wait_for or ())]
-            with head_start(needs_processes(arguments["transform"], options)):
+            with head_start(needs_processes(arguments["transform"], options)), _patience():
                 result: Result = run(**shown, return_state=return_state, wait_for=after or None)
             return result
         except ChunksError as error:
@@ -110,6 +116,13 @@ class ChunksFlow(Flow[..., Result]):
         changed: Any = super().with_options(**options)
         changed.__class__ = type(self)  # Prefect returns a plain Flow, which would store secrets.
         return changed  # type: ignore[no-any-return]
+
+
+def _patience() -> AbstractContextManager[Any]:
+    """Prefect gives its temporary server 20 s to start, which a first start can take by itself."""
+    if get_current_settings().api.url:
+        return nullcontext()
+    return temporary_settings(set_defaults={PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: 180})
 
 
 def flow_settings() -> dict[str, Any]:
