@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import servers
 from operating import COMMAND, PREFECT, Api, Project
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_chunks import ChunksError, map_chunks
+from prefect_chunks.cli import main
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -90,6 +93,23 @@ def test_a_published_version_starts_a_downstream_flow(api, project):
         api.wait(logged, "the downstream flow")
     resource = {"labels": {"prefect.resource.name": str(project.folder / "answers")}}
     assert api.ask("/events/filter", {"filter": {"resource": resource}})["total"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["none", "out", "--cron", "nightly"], 'Invalid cron string: "nightly"'),
+        (["none", "out", "--interval", "0"], "above 0 seconds"),
+        (["absent.py:ask", "out"], "Cannot load the transform"),
+        (["none", "out", "--storage-options", "secret=abc"], "holds a secret"),
+        (["none", "out"], "No Prefect server answers"),
+    ],
+)
+def test_serve_explains_a_mistake_in_one_line(arguments, message, capsys):
+    with temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{servers.free_port()}/api"}):
+        assert main(["serve", "questions", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_a_deployment_stores_paths_and_functions_as_text():
