@@ -26,5 +26,7 @@ def page_at(site):
         page = browser.new_page(base_url=site, viewport={"width": 1280, "height": 900})
         page.set_default_timeout(90_000)
         page.route(lambda url: not url.startswith(f"{site}/"), lambda route: route.abort())
+        # The server would answer these from the internet.
+        page.route("**/api/collections/**", lambda route: route.abort())
         yield page
         browser.close()

@@ -8,6 +8,7 @@ import pytest
 import servers
 from operating import COMMAND, PREFECT, Api, Project
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.workers.process import ProcessWorker
 
 from prefect_chunks import ChunksError, map_chunks
 from prefect_chunks.cli import main
@@ -58,7 +59,9 @@ def test_a_script_serves_its_own_function_without_a_main_guard(api, project):
 @pytest.mark.slow
 def test_a_process_pool_runs_both_deployments_of_the_shipped_file(api, project):
     shutil.copy(REPOSITORY / "deployments/prefect.yaml", project.folder)
-    project.run(*PREFECT, "work-pool", "create", "chunks", "--type", "process")
+    # `prefect work-pool create` would have the server fetch a list of pool types from the internet.
+    template = ProcessWorker.get_default_base_job_template()
+    api.ask("/work_pools/", {"name": "chunks", "type": "process", "base_job_template": template})
     project.run(*PREFECT, "--no-prompt", "deploy", "--all")
     assert [s["schedule"]["cron"] for s in api.deployment("nightly")["schedules"]] == ["0 2 * * *"]
     assert not api.deployment("backfill")["schedules"]
