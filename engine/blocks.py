@@ -45,6 +45,12 @@ class Span:
         untyped = self.records.schema is None
         return self.rows if untyped and (by_row or self.records.as_table() is None) else None
 
+    def names(self, by_row: bool) -> set[str]:
+        """The columns that any of the records has."""
+        if self.parsed(by_row) is None:
+            return set(self.table().column_names)
+        return set().union(*self._good_rows(fresh=False))
+
     def _good_rows(self, fresh: bool) -> list[Row]:
         rows = self.records.rows() if fresh else self.rows
         return [row for row in rows if not isinstance(row, Malformed)]

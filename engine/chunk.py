@@ -50,6 +50,8 @@ class Outcome:
     """Calls that were made, failed ones included."""
     reused: int = 0
     failed_calls: int = 0
+    unseen: set[str] = field(default_factory=set)
+    """The names in `remove_columns` that no input row had."""
     problem: str = ""
     """Why there is no checkpoint. Empty if that is because the run was stopped."""
     started: float = field(default_factory=time.time)
@@ -74,7 +76,7 @@ class _Attempt:
             self.setup.checkpoints, self.prefix, self.setup.work, self.board, self._reject
         )
         self.failures = Failures(station, order.chunk.name)
-        self.outcome = Outcome()
+        self.outcome = Outcome(unseen=set(self.options.remove_columns))
         self.steps: list[Step] = []
         self.batches: list[Any] = []
         """For each batch call, the rows of the chunk that it was given."""
@@ -137,6 +139,8 @@ class _Attempt:
         for block in blocks(chunk, options):
             parsed = [(span.records, span.parsed(by_row)) for span in block]
             tables.append(table_of_records(parsed, options.remove_columns))
+            for span in block if self.outcome.unseen else ():
+                self.outcome.unseen -= span.names(by_row)
             # Every key is taken before any call can change a row.
             calls = [call for span in block for call in self._calls_of(span, span.parsed(by_row))]
             uncalled = sum(len(span.records) for span in block)

@@ -16,7 +16,7 @@ from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.shipping import is_importing, pack
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
-from prefect_chunks.engine.transform.version import watching_drift
+from prefect_chunks.engine.transform.drift import watching_drift
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import redact
 
@@ -94,7 +94,7 @@ class Crew:
             problems = []
             for whole_modules, expected in ways:
                 try:
-                    return install(pack(request.steps, whole_modules), expected)
+                    return install(pack(request.steps, recipe, whole_modules), expected)
                 except Exception as error:
                     problems.append(redact(str(error), request.secrets))
             reason = f"The transform cannot be sent to worker processes ({'; '.join(problems)})"

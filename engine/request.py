@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from prefect_chunks.engine.options import Options
+from prefect_chunks.engine.transform.drift import undrifted
 from prefect_chunks.engine.transform.steps import Step, resolve
-from prefect_chunks.engine.transform.version import Recipe, recipe_of, undrifted
+from prefect_chunks.engine.transform.version import Recipe, recipe_of
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.cleanup import SCRATCH
@@ -27,7 +28,7 @@ def cores() -> int:
 
 
 def _concurrency(options: Options, steps: list[Step]) -> int | None:
-    waits = any(step.is_async for step in steps)
+    waits = any(step.waits for step in steps)
     return options.concurrency or (ASYNC_CONCURRENCY if waits else None)
 
 
@@ -71,7 +72,9 @@ class Request:
 
     @cached_property
     def secrets(self) -> frozenset[str]:
-        return frozenset(secrets_in([vars(self.options), self._places]))
+        return frozenset(
+            [*secrets_in([vars(self.options), self._places]), *self.raw_recipe.secrets]
+        )
 
     @cached_property
     def _places(self) -> list[Any]:
@@ -87,7 +90,7 @@ class Request:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return undrifted(self.raw_recipe)
+        return undrifted(self.raw_recipe, self.functions)
 
     @property
     def code_version(self) -> str:

@@ -1,7 +1,9 @@
 """Sending a transform to another process, and making sure that what arrives is what was hashed."""
 
+import importlib
 import io
 import marshal
+import pickle
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -11,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from prefect_chunks.engine.transform.steps import Step
-from prefect_chunks.engine.transform.version import recipe_of
+from prefect_chunks.engine.transform.version import Recipe, recipe_of
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _REGISTRY = threading.Lock()
@@ -30,7 +32,7 @@ def _new_lock(name: str) -> Any:
     return next(make for kind, make in _LOCKS.items() if kind.__name__ == name)()
 
 
-def pack(steps: list[Step], whole_modules: Iterable[str] = ()) -> bytes:
+def pack(steps: list[Step], recipe: Recipe, whole_modules: Iterable[str]) -> bytes:
     """The steps as bytes. Code in `whole_modules` travels too, instead of being imported there."""
     with _REGISTRY:
         already = cloudpickle.list_registry_pickle_by_value()
@@ -39,11 +41,18 @@ def pack(steps: list[Step], whole_modules: Iterable[str] = ()) -> bytes:
             cloudpickle.register_pickle_by_value(module)
         try:
             stream = io.BytesIO()
-            _Pickler(stream).dump(steps)
+            _Pickler(stream).dump((steps, recipe.library_settings))
             return stream.getvalue()
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
+
+
+def unpack(packed: bytes) -> list[Step]:
+    steps, library_settings = pickle.loads(packed)
+    for (module, name), value in library_settings.items():
+        setattr(importlib.import_module(module), name, value)
+    return list(steps)
 
 
 def is_importing(modules: Iterable[str]) -> bool:

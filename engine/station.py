@@ -1,6 +1,5 @@
 """What every process that does chunks for a run holds: the transform, built once, and its caller."""
 
-import pickle
 import threading
 import traceback
 from collections.abc import Collection, Mapping
@@ -8,12 +7,12 @@ from dataclasses import dataclass, field
 
 from prefect_chunks.engine.board import Board
 from prefect_chunks.engine.options import Options
-from prefect_chunks.engine.shipping import require_same
+from prefect_chunks.engine.shipping import require_same, unpack
 from prefect_chunks.engine.transform.calling import Caller, Policy
 from prefect_chunks.engine.transform.steps import Step
 from prefect_chunks.storage.errors import ChunksError
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.redact import redact
+from prefect_chunks.storage.redact import environment_secrets, redact
 
 _PLUMBING = ("prefect_chunks.", "asyncio.", "concurrent.futures.")
 
@@ -37,7 +36,7 @@ class Transform:
 
     def __init__(self, steps: list[Step] | bytes, expected: Mapping[str, str]) -> None:
         """Unpack the steps, and check the parts of their version that are `expected`."""
-        self.unbuilt: list[Step] = pickle.loads(steps) if isinstance(steps, bytes) else steps
+        self.unbuilt: list[Step] = unpack(steps) if isinstance(steps, bytes) else steps
         require_same(self.unbuilt, expected)
         self._built: list[Step] | None = None
         self._building = threading.Lock()
@@ -59,7 +58,7 @@ class Station:
 
 def explain(error: BaseException, secrets: Collection[str]) -> tuple[str, str]:
     """An error in one line, and its traceback from the user's code on, both without secrets."""
-    ours = isinstance(error, ChunksError)
+    ours, secrets = isinstance(error, ChunksError), {*secrets, *environment_secrets()}
     line = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):

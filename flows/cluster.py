@@ -80,7 +80,7 @@ class ClusterCrew:
         # The project's code travels with the transform if it can, since workers may not have it.
         for whole_modules, expected in [(recipe.modules, {}), ((), recipe.imported)]:
             try:
-                steps = pack(request.steps, whole_modules)
+                steps = pack(request.steps, recipe, whole_modules)
                 self._landing = Landing(self._ticket, setup, steps, expected, policy)
                 self.spread(self._landing.probe, [None])
                 return

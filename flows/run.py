@@ -108,6 +108,10 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
     with showing_progress(record, log):
         schema = fan_out(record, crew, runner, lease).schema
     crew.close()
+    if not survey.hits and (
+        unseen := set.intersection(*(o.unseen for o in record.outcomes.values()))
+    ):
+        log.warning(f"remove_columns names {sorted(unseen)}, which no input row has.")
     chunks = record.finished()
     if options.limit:
         return _result(record, chunks, None, False)
@@ -135,9 +139,9 @@ def _announce(record: Record, survey: Survey, log: Logger) -> None:
     if recipe.unexplained and not options.version:
         log.warning(
             f"The transform holds a {recipe.unexplained[0]}, which has no stable hash and was built "
-            "by code that could not be found. If you change how it is built, change version= too."
+            "by code that could not all be found. If you change how it is built, change version= too."
         )
-    if options.timeout and not any(step.is_async for step in record.request.steps):
+    if options.timeout and not any(step.waits for step in record.request.steps):
         log.warning(
             "timeout interrupts only async calls. Others are awaited and their results kept."
         )

@@ -1,6 +1,7 @@
 """Telling secrets from settings, and keeping them out of text."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ _SECRET_NAME = re.compile(
 _MAYBE_SECRET_NAME = re.compile(r"(^|_)(token|key|auth)$")
 _TOKEN = re.compile(r"(?=.*\d)[\w\-.=+/%]{20,}|(?i:.*secret.*)")
 _KNOWN_TOKEN = re.compile(r"(sk-|hf_|ghp_|Bearer )[\w\-.=+/]{8,}")
+_RANDOM_LOOKING = re.compile(r"^(sk-|Bearer )|[A-Za-z0-9]{20}")
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"<>]+")
 # Outside HTTP, a name without a password is a user, a container or a revision.
 _URL_LOGIN = re.compile(r"\bhttps?://([^/?#:]+)@|://[^/?#:]*:([^/?#]+)@")
@@ -32,7 +34,7 @@ class SecretText(str):
 
 
 def is_secret(name: object, value: object) -> bool:
-    """Whether a named value grants access, so that it neither shapes rows nor may be shown."""
+    """Whether a named value may grant access, so that it must not be shown."""
     if hasattr(type(value), "get_secret_value"):
         return True
     if not isinstance(value, str | bytes):
@@ -44,6 +46,19 @@ def is_secret(name: object, value: object) -> bool:
         or _KNOWN_TOKEN.fullmatch(text)
         or (_MAYBE_SECRET_NAME.search(words) and len(text) < 4096 and _TOKEN.fullmatch(text))
     )
+
+
+def is_surely_secret(name: object, value: object) -> bool:
+    """Whether a value cannot be a setting that shapes rows, as `text_key="answer_gpt4_2024"` is."""
+    if not is_secret(name, value):
+        return False
+    if is_secret(name, "") or not isinstance(value, str) or hasattr(value, "get_secret_value"):
+        return True
+    return str(name).lower() == "token" or bool(_RANDOM_LOOKING.search(value))
+
+
+def environment_secrets() -> set[str]:
+    return {v for name, v in os.environ.items() if len(v) > 7 and is_surely_secret(name, v)}
 
 
 def secrets_in(value: Any, name: object = "") -> Iterator[str]:

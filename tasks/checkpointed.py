@@ -11,7 +11,8 @@ from typing import Any
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 
-from prefect_chunks.engine.transform.version import recipe_of, undrifted, watching_drift
+from prefect_chunks.engine.transform.drift import undrifted, watching_drift
+from prefect_chunks.engine.transform.version import recipe_of
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.store import CheckpointStore
@@ -34,7 +35,7 @@ class _CodeVersion:
         with self._lock:
             if not self._running and not self._fixed:
                 recipe = recipe_of([self._function], {})
-                self._version = undrifted(recipe).code_version
+                self._version = undrifted(recipe, [self._function]).code_version
                 self._watch.enter_context(watching_drift(recipe, [self._function], {}))
             self._running += 1
         try:

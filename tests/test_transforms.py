@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from jobs import note, noted, numbered, script, squared, write_jsonl
+from jobs import note, noted, numbered, run, script, squared, write_jsonl
 from PIL import Image
 
 from prefect_chunks import map_chunks
@@ -64,6 +64,14 @@ class AsyncModel:
         return {"square": row["n"] ** exponent}
 
 
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
 BATCHED = {"batched": True, "batch_size": 2}
 SQUARES = {
     "a lambda": (lambda row: {"square": row["n"] ** 2}, {}),
@@ -74,6 +82,12 @@ SQUARES = {
     "a lambda that gives a coroutine": (lambda row: waiting(row), {}),
     "threads": (in_place, {"concurrency": 4}),
     "threads in processes": (waiting, {"concurrency": 4, "workers": 2}),
+    "decorated steps": ([decorated(waiting), decorated(power)], {"fn_kwargs": {"exponent": 2}}),
+    "an assignment without a return": (lambda row: in_place(row) and {}, {}),
+    "a sorted Series": (
+        lambda df: {"square": df.sort_values("n", ascending=False).n ** 2},
+        {**BATCHED, "batch_format": "pandas"},
+    ),
     "fn_kwargs": (power, {"fn_kwargs": {"exponent": 2}}),
     "a partial": (functools.partial(power, exponent=2), {}),
     "an async class": (AsyncModel, {"fn_kwargs": {"exponent": 2}}),
@@ -277,3 +291,63 @@ def test_a_record_is_passed_as_it_was_parsed_whatever_its_neighbours(tmp_path, o
     source = write_jsonl(tmp_path / "in.jsonl", rows)
     result = map_chunks(source, spell, out, batched=batched, workers=0, chunk_size=200)
     assert result.load()["text"][:] == [repr((row["v"], row["o"])) for row in rows]
+
+
+def test_a_result_is_kept_as_it_was_when_it_was_returned(out):
+    buffer, words = np.zeros(2), []
+
+    def refill(row):
+        buffer[:] = row["index"]
+        words[:] = [[row["index"]]]
+        return {"vector": buffer, "words": words}
+
+    result = map_chunks(range(3), refill, out, workers=0, chunk_size=3).load()
+    assert result.to_list() == [{"index": n, "vector": [n, n], "words": [[n]]} for n in range(3)]
+
+
+def popping(row):
+    for word in row.pop("text").split():
+        yield {"word": word}
+
+
+async def echoing(row):
+    for word in row["text"].split():
+        row["word"] = word
+        yield row
+
+
+@pytest.mark.parametrize(("transform", "remove"), [(popping, []), (echoing, ["text"])])
+def test_a_column_that_is_popped_or_removed_stays_out(out, transform, remove):
+    result = map_chunks([{"n": 1, "text": "a b"}], transform, out, remove_columns=remove, workers=0)
+    assert result.load().to_list() == [{"n": 1, "word": "a"}, {"n": 1, "word": "b"}]
+
+
+def test_later_steps_see_the_columns_that_are_removed_at_the_end(out, caplog):
+    steps = [lambda df: df[df.n > 1], lambda df: df.assign(size=df.text.str.len())]
+    rows, options = (
+        [{"n": n, "text": "x" * n} for n in range(3)],
+        {"batched": True, "batch_format": "pandas", "workers": 0},
+    )
+    removed = map_chunks(rows, steps, out, remove_columns=["text", "txet"], **options)
+    assert removed.load().to_list() == [{"n": 2, "size": 2}]
+    assert "remove_columns names ['txet']" in caplog.text
+    assert map_chunks(rows, steps, out, **options).load().to_list() == [
+        {"n": 2, "text": "xx", "size": 2}
+    ]
+
+
+def test_a_librarys_setting_reaches_workers_and_a_key_stays_out_of_errors(tmp_path):
+    code = """
+        import httpx
+        from prefect_chunks import map_chunks
+        httpx.base_url, API_KEY = "local", "abcdef123456"
+
+        def ask(row):
+            assert row["index"], f"refused {API_KEY}"
+            return {"at": httpx.base_url}
+
+        result = map_chunks(range(2), ask, "out", workers=1, max_errors=1)
+        print(result.load()["at"][:], result.load_errors()["error"][:])
+    """
+    done = run(script(tmp_path / "job.py", code), cwd=tmp_path)
+    assert done.stdout == "['local'] ['AssertionError: refused ***']\n"

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 
+import httpx
 import pytest
 from jobs import environment, numbered, run, script
 
@@ -22,12 +23,16 @@ PROJECT = {
             return "one"
         """,
     "lazy.py": "def late(text): return text.lower()\ndef other(): return 'a'",
+    "prompt.j2": "Hello {{ name }}",
+    "clients.py": "import sqlite3\nSHARED = sqlite3.connect(':memory:', timeout=44)",
     "pkg/__init__.py": "",
     "pkg/deep.py": "DEPTH = 3\nSPARE = 30",
     "job.py": """
-        import argparse, dataclasses, enum, functools, logging, os, re, sqlite3, threading
+        import argparse, dataclasses, enum, functools, logging, os, random, re, sqlite3, threading, typing
+        from random import uniform
+        from clients import SHARED
         from pathlib import Path
-        import httpx, numpy as np, pandas as pd, pydantic
+        import httpx, jinja2, numpy as np, pandas as pd, pydantic
         import helpers
 
         API_KEY = "first-key"
@@ -43,6 +48,26 @@ PROJECT = {
         LOCK, LOG = threading.Lock(), logging.getLogger("job")
         CLIENT = httpx.Client(base_url="http://localhost/" + MODEL, headers={"Authorization": "Bearer abc"})
         args = argparse.Namespace(prompt="Say", workers=2)
+
+        TEXT_KEY, LOCAL = "answer_gpt4_turbo_2024", True
+        DEVICE = None
+        JITTER, SEEDED = random.Random(), np.random.default_rng(5)
+        DEEP = functools.reduce(lambda inner, _: {"next": inner}, range(600), {})
+        TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE.parent))
+        TEMPLATE = TEMPLATES.get_template("prompt.j2")
+        httpx.timeout_for_all = 11
+        if LOCAL:
+            STORE = sqlite3.connect(":memory:")
+        STORE.execute("create table words (word)")
+
+        def device():
+            global DEVICE
+            DEVICE = DEVICE or "cpu"
+            return DEVICE
+        vars().update(DEVICE="gpu")
+
+        class Reply(typing.TypedDict):
+            score: int
 
         def register(name):
             REGISTRY[name] = len(name)
@@ -94,6 +119,12 @@ PROJECT = {
                 text = helpers.clean(late(cached(remember(pick(row["text"])))))
                 used = API_KEY, HERE, PATTERN, WEIGHTS, TABLE, STOP, SPECIAL, CLIENT, CONFIG, REGISTRY
                 extra = Answer, Mode.FAST, args.prompt, pkg.deep.DEPTH, os.environ.get("HOME")
+                more = TEXT_KEY, device(), JITTER, SEEDED, uniform, DEEP, TEMPLATE, httpx, STORE, SHARED
+
+                class Verdict(pydantic.BaseModel):
+                    label: typing.Literal["yes", "no"]
+
+                extra = extra, more, Reply, Verdict, {"password": "[PW]"}
                 return {"text": SCORER.score(text) + suffix, "used": [used, extra]}
 
             return transform
@@ -126,6 +157,18 @@ CHANGES = {
     "an enum's value": ('"quick"', '"rapid"', "Mode"),
     "a parsed argument": ('"Say"', '"Ask"', "args.prompt"),
     "a registry filled at import": ('"early"', '"earlier"', "REGISTRY"),
+    "a setting that is named like a key": ("gpt4_turbo_2024", "gpt5_turbo_2026", "TEXT_KEY"),
+    "a placeholder under a secret's name": ("[PW]", "***", "transform"),
+    "a variable that starts as None": ('"gpu"', '"tpu"', "DEVICE"),
+    "a seed": ("default_rng(5)", "default_rng(6)", "SEEDED"),
+    "a value too deep to walk": ("range(600)", "range(601)", "DEEP"),
+    "a template": ("Hello {{", "Goodbye {{", "root"),
+    "a setting of a library": ("all = 11", "all = 12", "httpx.timeout_for_all"),
+    "the condition that chose a client": (", True", ", 1", "LOCAL"),
+    "a call that set up a client": ("(word)", "(word, size)", "STORE"),
+    "a client imported from another module": ("timeout=44", "timeout=45", "SHARED"),
+    "a schema's type": ("score: int", "score: float", "Reply"),
+    "a schema inside the function": ('"yes", "no"', '"yes"', "transform"),
     "fn_kwargs": ('"plain"', '"fancy"', "fn_kwargs['style']"),
 }
 NO_CHANGES = {
@@ -150,7 +193,7 @@ NO_CHANGES = {
 }
 HASH_EACH = """
     import json, os, sys
-    import httpx, pandas, pydantic
+    import httpx, jinja2, pandas, pydantic
     from prefect_chunks.engine.transform.version import recipe_of
 
     for folder in sys.argv[1:]:
@@ -206,7 +249,7 @@ def test_the_version_of_plain_code_is_the_same_in_every_python(tmp_path):
         print(recipe_of([ask], {}).code_version)
     """
     # Stored results are found by this hash, so a release that changes it makes users pay again.
-    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "334eb935c5cde195"
+    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "b9d1a9814af163bb"
 
 
 @pytest.mark.usefixtures("prefect_server")
@@ -263,3 +306,24 @@ def test_code_without_a_file_is_hashed_by_what_runs():
         version("K = 2\ndef f(row): return {'v': K + 1}"),
         version("K = 1\ndef f(row): return {'v': K + 2}"),
     )
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_what_one_job_fills_is_a_change_to_another_and_so_is_a_clients_address(tmp_path):
+    vocabulary = {"<pad>": 0}
+
+    def ids(words, url):
+        client, options = httpx.Client(base_url=url), {"workers": 0, "refresh": True}
+        rows = [{"word": word} for word in words]
+        map_chunks(
+            rows,
+            lambda row: {"id": vocabulary.setdefault(row["word"], 7)},
+            tmp_path / "a",
+            **options,
+        )
+        look_up = lambda row: {"id": vocabulary.get(row["word"]), "at": str(client.base_url)}  # noqa: E731
+        return map_chunks([{"word": "b"}], look_up, tmp_path / "b", workers=0).load()[0]
+
+    assert ids("a", "http://localhost")["id"] is None
+    assert ids("ab", "http://localhost")["id"] == 7
+    assert ids("ab", "http://127.0.0.1")["at"] == "http://127.0.0.1"

@@ -65,10 +65,9 @@ async def apply_to_batch(
             return table, shape
         same = table.num_rows == rows
         parents = np.arange(rows) if same else np.full(table.num_rows, NO_PARENT)
+        gone = [] if same else [name for name in remove if name not in shape.columns]
         results = Results.new([0], [bytes(16)], [table.num_rows], [shape], table)
-        inputs = merge(
-            as_table() if inputs is None else inputs, parents, results, () if same else remove
-        )
+        inputs = merge(as_table() if inputs is None else inputs, parents, results, gone)
         argument, rows = batch_of_table(inputs, batch_format), inputs.num_rows
         if not rows:
             break

@@ -13,7 +13,13 @@ from prefect_chunks.storage.notes import feature_of
 from prefect_chunks.storage.tables import to_python
 
 Decoders = Mapping[str, Callable[[Any], Any]]
-_UNREAD: Any = object()
+
+
+class NotYetDecoded:
+    """Seen only by C code that reads a dict's memory, such as orjson: give that `dict(batch)`."""
+
+
+_UNREAD: Any = NotYetDecoded()
 
 
 class Lazy(dict[str, Any]):

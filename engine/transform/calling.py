@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from prefect_chunks.engine.board import Board, Stopped
+from prefect_chunks.engine.transform.returns import yielded
 from prefect_chunks.engine.transform.steps import Step
 
 T = TypeVar("T")
@@ -109,15 +110,15 @@ class Caller:
         if type(result) is dict or not (inspect.isawaitable(result) or inspect.isasyncgen(result)):
             return result
         if self._on_loop:
-            return await self._awaited(result)
+            return await self._awaited(result, argument)
         loop = _event_loop()
-        return asyncio.run_coroutine_threadsafe(self._awaited(result), loop).result()
+        return asyncio.run_coroutine_threadsafe(self._awaited(result, argument), loop).result()
 
-    async def _awaited(self, result: Awaitable[Any] | AsyncIterator[Any]) -> Any:
+    async def _awaited(self, result: Awaitable[Any] | AsyncIterator[Any], argument: Any) -> Any:
         try:
             async with asyncio.timeout(self.policy.timeout) as limit:
                 if isinstance(result, AsyncIterator):
-                    return [dict(item) if type(item) is dict else item async for item in result]
+                    return [yielded(item, argument) async for item in result]
                 return await result
         except TimeoutError:
             if limit.expired():
@@ -177,11 +178,7 @@ class Caller:
 
 def _called(step: Step, argument: Any) -> Any:
     result = step.function(argument, **step.kwargs)
-    return (
-        [dict(r) if type(r) is dict else r for r in result]
-        if inspect.isgenerator(result)
-        else result
-    )
+    return [yielded(item, argument) for item in result] if inspect.isgenerator(result) else result
 
 
 def _run_through(call: Coroutine[Any, Any, None]) -> None:

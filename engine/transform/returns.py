@@ -4,9 +4,12 @@ Only what a call adds is kept as its result. Input columns are taken from the in
 they keep their exact types, and changing `remove_columns` costs no calls.
 """
 
+import operator
 from collections.abc import Iterable, Mapping, Sized
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.engine.transform.arguments import Lazy
@@ -15,7 +18,9 @@ from prefect_chunks.storage.arrays import keys_of, plain, table_from_rows, table
 from prefect_chunks.storage.tables import as_table, to_rows
 
 Names = tuple[str, ...]
-_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+_MEDIA = ("PIL", "datasets", "torchcodec", "pdfplumber")
+_SCALARS = {bool, int, float, str, bytes}
+_IMMUTABLE = {type(None), *_SCALARS}
 
 
 class Shape(NamedTuple):
@@ -27,42 +32,85 @@ class Shape(NamedTuple):
     """The input columns that the call deleted. None if its result replaces the input."""
 
 
+class Echo(dict[str, Any]):
+    """A copy of the function's own argument, from the moment when it was yielded."""
+
+
+def yielded(item: Any, argument: Any) -> Any:
+    """What a generator yields, safe from what it does next."""
+    if not isinstance(item, dict):
+        return item
+    own = item.touched() if item is argument and type(item) is Lazy else item
+    copied = {name: _frozen(value) for name, value in own.items()}
+    return Echo(copied) if item is argument else copied
+
+
+def _frozen(value: Any) -> Any:
+    """A copy of a list, dict or array, which the function may fill again for its next row."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is list:
+        nested = value and type(value[0]) not in _SCALARS
+        return list(map(_frozen, value)) if nested else value.copy()
+    if kind is dict:
+        return {name: _frozen(item) for name, item in value.items()}
+    if kind is np.ndarray:
+        return value.copy()
+    return plain(value).copy() if hasattr(kind, "detach") else value
+
+
 def from_row_call(result: Any, argument: Row, before: Row) -> tuple[list[Row], Shape]:
-    """The result of one call on `argument`, of which `before` is a shallow copy from before it."""
-    if result is argument:
-        changed = _changed(argument, before)
-        dropped = tuple(name for name in before if name not in argument)
-        return [changed], Shape(tuple(changed), tuple(n for n in changed if n in before), dropped)
-    if type(result) is dict:
-        result = _without_media(result, argument) if type(argument) is Lazy else result.copy()
-        return [result], Shape(tuple(result))
-    if (table := as_table(result)) is not None:
+    """The result of one call on `argument`, of which `before` is a shallow copy from before it.
+
+    As in `datasets.map`, keys that the function set in its argument, or deleted, stay so.
+    """
+    if type(result) is dict and result is not argument and _is_untouched(argument, before):
+        return [{name: _frozen(value) for name, value in result.items()}], _shape(tuple(result))
+    if not isinstance(result, dict | list) and (table := as_table(result)) is not None:
         return to_rows(table), Shape(tuple(table.column_names), (), None)
-    single = _as_dict(result)
+    single = result if isinstance(result, dict) else _as_dict(result)
     if single is None and (isinstance(result, str | bytes) or not isinstance(result, Iterable)):
         raise _wrong(result, "a dict, or a list of dicts ([] drops the row)")
-    rows, echoed = [], True
-    for item in [single] if single is not None else result:
-        echoed &= item is argument
-        if (row := _as_dict(item)) is None:
+    rows, returned = [], set[str]()
+    for given in [single] if single is not None else result:
+        item = given if type(given) is Echo else yielded(given, argument)
+        if (row := item if isinstance(item, dict) else _as_dict(item)) is None:
             raise _wrong(item, "dicts in its list")
-        rows.append(_changed(argument, before) if item is argument else row)
-        if item is argument and any(name not in argument for name in before):
-            rows[-1] |= {name: None for name in before if name not in argument}
+        if type(item) is Echo:
+            row = {k: v for k, v in row.items() if not _is_same_scalar(v, before.get(k, row))}
+        else:
+            returned.update(row)
+            row = {**_frozen(_assigned(argument, before)), **row}
+        rows.append(_without_media(row, argument) if type(argument) is Lazy else row)
     names = keys_of(rows)
     for name in (name for name in names if name in before):
         for row in rows:  # A row that leaves an input column alone keeps the input's value.
             row.setdefault(name, before[name])
-    return rows, Shape(tuple(names), tuple(n for n in names if echoed and n in before))
+    echoed = tuple(name for name in names if name in before and name not in returned)
+    return rows, Shape(tuple(names), echoed, tuple(name for name in before if name not in argument))
 
 
-def _changed(argument: Row, before: Row) -> Row:
-    touched = _without_media(argument.touched(), argument) if type(argument) is Lazy else argument
-    return {
-        name: value
-        for name, value in touched.items()
-        if type(value) not in _IMMUTABLE or name not in before or before[name] is not value
-    }
+_shape = lru_cache(
+    Shape
+)  # Looking one up is quicker than making it, and this is done for each row.
+
+
+def _is_untouched(argument: Row, before: Row) -> bool:
+    same_keys = type(argument) is dict and argument.keys() == before.keys()
+    return same_keys and all(map(operator.is_, argument.values(), before.values()))
+
+
+def _is_same_scalar(value: Any, before: Any) -> bool:
+    return value is before and type(value) in _IMMUTABLE
+
+
+def _assigned(argument: Any, before: Row) -> Row:
+    """The keys of its argument that the function gave another value."""
+    now, given = (
+        (argument.touched(), argument.decoded) if type(argument) is Lazy else (argument, before)
+    )
+    return {name: value for name, value in now.items() if given.get(name, now) is not value}
 
 
 def _without_media(columns: Mapping[str, Any], argument: Lazy) -> dict[str, Any]:
@@ -71,9 +119,11 @@ def _without_media(columns: Mapping[str, Any], argument: Lazy) -> dict[str, Any]
     def unchanged(name: str, value: Any) -> bool:
         sample = next((v for v in value if v is not None), None) if type(value) is list else value
         home = type(sample).__module__.partition(".")[0]
-        if argument.decoded.get(name) is not value or home in ("builtins", "datetime", "decimal"):
+        if name not in argument.decoded or home not in _MEDIA:
             return False
-        return home != "PIL" or bool(argument.readers[name]() == value)
+        if home == "PIL":  # It may have been changed in place.
+            return bool(argument.readers[name]() == value)
+        return bool(argument.decoded[name] == value)
 
     return {name: value for name, value in columns.items() if not unchanged(name, value)}
 
@@ -94,25 +144,27 @@ def _wrong(result: Any, wanted: str) -> TypeError:
 def from_batch_call(result: Any, argument: Any, names: Names, rows: int) -> tuple[pa.Table, Shape]:
     """The result of one call on a batch of `rows` rows with the columns `names`."""
     if (table := as_table(result)) is not None:
-        returned = tuple(table.column_names)
-        return table, Shape(returned, tuple(name for name in returned if name in names), None)
+        own = tuple(table.column_names)
+        return table, Shape(own, tuple(name for name in own if name in names), None)
     if isinstance(result, list) and None not in (items := [_as_dict(item) for item in result]):
         table = table_from_rows(items)  # type: ignore[arg-type]
         return table, Shape(tuple(table.column_names))
-    echo = result is argument and type(argument) is Lazy
-    if (columns := argument.touched() if echo else _as_dict(result)) is None:
+    lazy = type(argument) is Lazy
+    if (returned := {} if lazy and result is argument else _as_dict(result)) is None:
         raise _wrong(result, "a dict of columns, a DataFrame or an Arrow table")
-    if type(argument) is Lazy:
-        columns = _without_media(columns, argument)
+    columns = returned
+    if lazy:
+        edits = argument.touched() if result is argument else _assigned(argument, {})
+        columns = _without_media({**edits, **returned}, argument)
     built = [_column(name, values) for name, values in columns.items()]
     lengths = {field.name: len(array) for field, array in built}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The transform returned columns of different lengths: {lengths}.")
     table = table_of(built, next(iter(lengths.values()), rows))
-    if not echo:
-        return table, Shape(tuple(columns))
-    echoed = tuple(name for name in columns if name in names)
-    return table, Shape(tuple(columns), echoed, tuple(n for n in names if n not in argument))
+    echoed = tuple(name for name in columns if name in names and name not in returned)
+    return table, Shape(
+        tuple(columns), echoed, tuple(n for n in names if lazy and n not in argument)
+    )
 
 
 def _column(name: str, values: Any) -> tuple[pa.Field, Any]:
@@ -120,6 +172,8 @@ def _column(name: str, values: Any) -> tuple[pa.Field, Any]:
         if isinstance(values, pa.Array | pa.ChunkedArray):
             values = pa.table({name: values})
         elif hasattr(values, "to_frame"):
+            if set(values.index) == set(range(len(values))):  # As pandas would line it up.
+                values = values.sort_index()
             values = values.reset_index(drop=True).to_frame(name)
         if (table := as_table(values)) is not None and table.num_columns == 1:
             return table.field(0), table[0]

@@ -23,26 +23,27 @@ class Step:
 
     @property
     def is_class(self) -> bool:
-        return inspect.isclass(_innermost(self.function))
+        return inspect.isclass(innermost(self.function))
 
     @functools.cached_property
     def is_async(self) -> bool:
-        target = _innermost(self.function)
+        target = innermost(self.function)
         call = (target if inspect.isclass(target) else type(target)).__call__
         tests = inspect.iscoroutinefunction, inspect.isasyncgenfunction
         return any(test(candidate) for test in tests for candidate in (target, call))
 
     @property
-    def name(self) -> str:
-        target = _innermost(self.function)
-        return str(getattr(target, "__name__", type(target).__name__))
+    def waits(self) -> bool:
+        """Whether it is async, if need be behind a decorator that is not."""
+        return self.is_async or Step(inspect.unwrap(innermost(self.function)), {}).is_async
 
     def built(self) -> "Step":
         return Step(self.function(), self.kwargs) if self.is_class else self
 
 
-def _innermost(function: Any) -> Any:
-    return _innermost(function.func) if isinstance(function, functools.partial) else function
+def innermost(function: Any) -> Any:
+    """The function behind any `functools.partial`."""
+    return innermost(function.func) if isinstance(function, functools.partial) else function
 
 
 def resolve(transform: Any, fn_kwargs: Mapping[str, Any]) -> list[Step]:
@@ -69,11 +70,12 @@ def resolve(transform: Any, fn_kwargs: Mapping[str, Any]) -> list[Step]:
 
 
 def _accepted(function: Any, fn_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    target = _innermost(function)
+    target = innermost(function)
+    call = target.__call__ if inspect.isclass(target) else function
     try:
-        parameters = inspect.signature(
-            target.__call__ if inspect.isclass(target) else function, follow_wrapped=False
-        ).parameters
+        parameters = inspect.signature(call, follow_wrapped=False).parameters
+        if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in list(parameters.values())[1:]):
+            parameters = inspect.signature(call).parameters  # A decorator passes them on.
     except (TypeError, ValueError):
         return dict(fn_kwargs)
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

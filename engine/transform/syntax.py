@@ -14,11 +14,9 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from prefect_chunks.storage.redact import MASK, is_secret
+from prefect_chunks.storage.redact import MASK, is_secret, is_surely_secret
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_MUTATORS = {"append", "appendleft", "add", "extend", "insert", "update", "setdefault", "put"}
-_CONTAINERS = {"dict", "list", "set", "Counter", "defaultdict", "deque", "OrderedDict"}
 _UNSAID = {"ctx", "kind", "type_comment", "annotation", "returns", "type_params"}
 
 
@@ -95,12 +93,18 @@ def normal(node: Any, name: object = "") -> Any:
     if not isinstance(node, ast.AST):
         return ascii(node)
     if isinstance(node, ast.Constant):
-        return MASK if is_secret(name, node.value) else ascii(node.value)
+        return MASK if _is_written_secret(name, node.value) else ascii(node.value)
     if isinstance(node, ast.Expr) and isinstance(text := getattr(node.value, "value", None), str):
         return text.split()  # A docstring, which can be a prompt. Formatters indent it anew.
     if isinstance(node, ast.Dict):
         names = [getattr(key, "value", "") for key in node.keys]
         return ["Dict", normal(node.keys), list(map(normal, node.values, names))]
+    if isinstance(node, ast.AnnAssign):  # In a class, such as a response's schema, it is data.
+        return [
+            "AnnAssign",
+            normal([node.target, node.annotation]),
+            normal(node.value, ast.unparse(node.target)),
+        ]
     if isinstance(node, ast.keyword):
         return [node.arg, normal(node.value, node.arg)]
     if isinstance(node, ast.Assign):
@@ -110,6 +114,11 @@ def normal(node: Any, name: object = "") -> Any:
         return [argument and argument.arg for argument in every]
     entries = [(k, v) for k, v in ast.iter_fields(node) if k not in _UNSAID and v not in (None, [])]
     return [type(node).__name__, *([key, normal(value)] for key, value in entries)]
+
+
+def _is_written_secret(name: object, value: Any) -> bool:
+    """A literal under a secret's name may also be a placeholder that goes into rows."""
+    return is_surely_secret(name, value) and len(value) > 7 and str(value)[0] not in "[<*{"
 
 
 def inner_defaults(function: Function) -> list[Any]:
@@ -125,7 +134,7 @@ def bytecode(code: Any) -> Any:
     if isinstance(code, frozenset):
         return sorted(map(ascii, code))
     if not isinstance(code, CodeType):
-        return MASK if is_secret("", code) else ascii(code)
+        return MASK if _is_written_secret("", code) else ascii(code)
     steps = [
         [step.opname, bytecode(step.argval) if step.opcode not in _JUMPS else step.arg]
         for step in dis.get_instructions(code)
@@ -174,77 +183,6 @@ def reads(code: CodeType) -> Reads:
 
 def _names(argument: Any) -> tuple[str, ...]:
     return argument if isinstance(argument, tuple) else (argument,)
-
-
-def root_name(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def _written(node: ast.AST) -> list[ast.expr]:
-    """What a node assigns to or adds to."""
-    if isinstance(node, ast.Assign):
-        return [t for target in node.targets for t in getattr(target, "elts", [target])]
-    if isinstance(node, ast.AugAssign | ast.NamedExpr | ast.For | ast.AnnAssign):
-        return list(getattr(node.target, "elts", [node.target]))
-    if isinstance(node, ast.withitem) and node.optional_vars:
-        return [node.optional_vars]
-    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MUTATORS:
-        return [node.func]
-    return []
-
-
-def writes(scope: ast.AST, name: str) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Each node under `scope` that sets or fills the variable, with the function that it is in."""
-    stack: list[tuple[ast.AST, ast.AST, bool]] = [(n, scope, True) for n in _children(scope)]
-    while stack:
-        node, owner, shared = stack.pop()
-        for target in _written(node):
-            if root_name(target) == name and (shared or not isinstance(target, ast.Name)):
-                yield node, owner
-        if isinstance(node, Function):
-            declared = (n for n in ast.walk(node) if isinstance(n, ast.Global | ast.Nonlocal))
-            owner, shared = node, any(name in n.names for n in declared)
-        stack += [(child, owner, shared) for child in _children(node)]
-
-
-def _children(node: ast.AST) -> list[ast.AST]:
-    return list(ast.iter_child_nodes(node))[::-1]
-
-
-def only_writes(function: Function, name: str) -> bool:
-    """Whether the function adds to the variable, as to a log or a counter, and never reads it."""
-    uses = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(function))
-    statements = [
-        n.value if isinstance(n, ast.Expr) else n
-        for n in ast.walk(function)
-        if isinstance(n, ast.stmt)
-    ]
-    targets = [t for node in statements for t in _written(node) if root_name(t) == name]
-    return 0 < uses == len(targets)
-
-
-def fillers(scope: ast.AST, name: str) -> set[ast.AST]:
-    """The functions that fill a variable which starts empty. Empty if it starts any other way."""
-    found = list(writes(scope, name))
-    starts = [node for node, owner in found if owner is scope]
-    if not starts or not all(_is_empty(getattr(node, "value", None)) for node in starts):
-        return set()
-    if any(not isinstance(target, ast.Name) for node in starts for target in _written(node)):
-        return set()
-    return {owner for _, owner in found if owner is not scope}
-
-
-def _is_empty(node: ast.AST | None) -> bool:
-    if isinstance(node, ast.Tuple):
-        return all(map(_is_empty, node.elts))
-    if isinstance(node, ast.Call):
-        kind = ast.unparse(node.func).rpartition(".")[2]
-        return (
-            kind in _CONTAINERS and len(node.args) <= (kind == "defaultdict") and not node.keywords
-        )
-    return node is not None and ast.unparse(node) in ("{}", "[]", "0", "0.0", "None")
 
 
 def chains(node: ast.AST) -> Iterator[tuple[str, ...]]:

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import queue
+import random
 import re
 import threading
 import types
@@ -21,7 +22,13 @@ from prefect_chunks.engine.transform.project import Project
 from prefect_chunks.sources.records import Columns, pickled
 from prefect_chunks.storage.arrays import plain
 from prefect_chunks.storage.errors import InexactError
-from prefect_chunks.storage.redact import MASK, is_secret, without_secrets
+from prefect_chunks.storage.redact import (
+    MASK,
+    environment_secrets,
+    is_surely_secret,
+    secrets_in,
+    without_secrets,
+)
 from prefect_chunks.storage.sealed import checksum, digest
 from prefect_chunks.storage.tables import as_table
 
@@ -40,7 +47,10 @@ _INERT = (
 )
 _INERT_HOMES = {"_thread", "threading", "asyncio", "multiprocessing", "_contextvars", "weakref"}
 _INERT_HOMES |= {"tqdm", "rich", "loguru", "structlog", "filelock"}
-_SETTING = re.compile(r"model|checkpoint|revision|deployment|engine|prompt|temperature|top_[pk]")
+_SHARED_GENERATORS = [getattr(module.random, "__self__", module) for module in (random, np.random)]
+_SETTING = re.compile(
+    r"model|checkpoint|revision|deployment|engine|prompt|temperature|top_[pk]|base_url|endpoint$"
+)
 
 
 class _LiveError(Exception):
@@ -50,20 +60,23 @@ class _LiveError(Exception):
 class ValueHasher(ABC):
     """Digests of values. Code that is met among them is left to the subclass."""
 
-    def __init__(self, project: Project) -> None:
-        self.project = project
+    def __init__(self, project: Project, secrets: set[str]) -> None:
+        """The `secrets` that are met are added to that set."""
+        self.project, self._met = project, secrets
         self.live: list[Any] = []
         """The objects met so far that have no stable hash."""
         self._seen: dict[int, tuple[Any, str, list[Any]]] = {}
         self._in_library = False
-        self._secrets = {v for name, v in os.environ.items() if len(v) > 7 and is_secret(name, v)}
+        self._secrets = environment_secrets()
 
     @abstractmethod
-    def code(self, value: Any) -> Any:
+    def code(self, value: Any, in_library: bool) -> Any:
         """What stands for a function, a class or a module."""
 
     def value(self, value: Any, name: object = "") -> str:
-        if is_secret(name, value) or (type(value) is str and value in self._secrets):
+        if isinstance(value, str | bytes) or hasattr(type(value), "get_secret_value"):
+            self._met.update(secrets_in(value, name))
+        if is_surely_secret(name, value) or (type(value) is str and value in self._secrets):
             return MASK
         if type(value) is str:
             return ascii(self.project.relative(without_secrets(value) if "://" in value else value))
@@ -97,7 +110,9 @@ class ValueHasher(ABC):
         if isinstance(value, types.FunctionType | types.ModuleType) or (
             isinstance(value, type) and not typing.get_origin(value)
         ):
-            return self._outside_library(self.code, value)
+            return self._outside_library(
+                functools.partial(self.code, in_library=self._in_library), value
+            )
         if (parts := _parts(value)) is not None:
             return [kind.__name__, self.value(parts)]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -105,6 +120,8 @@ class ValueHasher(ABC):
             return [str(value.dtype), value.shape, checksum(content)]
         if self.project.owns(kind.__module__):
             return self._outside_library(self._instance, value)
+        if any(value is shared for shared in _SHARED_GENERATORS):
+            return "inert"
         if isinstance(value, _INERT) or kind.__module__.partition(".")[0] in _INERT_HOMES:
             if self._in_library and kind.__module__ == "_thread":
                 raise _LiveError  # A library's object that holds a lock is a client, not data.
@@ -148,6 +165,8 @@ class ValueHasher(ABC):
             self._in_library = before
 
     def _state(self, value: Any) -> Any:
+        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            raise _LiveError  # Its state differs in every process, unless its builder seeds it.
         try:
             if (table := as_table(value)) is not None:
                 index = getattr(value, "index", None)
@@ -198,10 +217,14 @@ def _parts(value: Any) -> Any:
 
 def _settings(value: Any, depth: int) -> dict[str, Any]:
     """The attributes of a live object, and of its parts, that say which model or code it runs."""
+    if hasattr(type(value), "named_parameters"):  # A PyTorch module that cannot be pickled.
+        return {name: plain(weights) for name, weights in value.state_dict().items()}
     found: dict[str, Any] = {}
     for name, item in list(getattr(value, "__dict__", {}).items()):
         if name == "__wrapped__" or (type(item) in _SCALARS and _SETTING.search(name)):
             found[name] = item
+        elif name.endswith("base_url"):
+            found[name] = str(item)
         elif depth and not callable(item):
             found |= {f"{name}.{key}": inner for key, inner in _settings(item, depth - 1).items()}
     return found
