@@ -26,9 +26,12 @@ test-slow: $(BIN)/python torch
 	@$(INSTALL) --extra dask --extra ray --requirements pyproject.toml --group test --group full --group examples
 	$(BIN)/pytest -m slow
 
+# Daft needs an older pyarrow, so some peers get an environment of their own.
 benchmark: $(BIN)/python torch
+	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/peers
+	@$(UV) pip install --quiet --python .tools/peers/bin/python --group peers
 	@$(INSTALL) --group test --group benchmark
-	$(BIN)/python benchmarks/run.py
+	PEERS_PYTHON=$(CURDIR)/.tools/peers/bin/python $(BIN)/python benchmarks/run.py $(ONLY)
 
 # Through pip, so that its settings can choose the small CPU build.
 .PHONY: torch

@@ -41,6 +41,13 @@ def python(code: str, *arguments: object) -> list[object]:
     return [sys.executable, "-c", code, *arguments]
 
 
+EMPTY_FLOW = Contender(
+    "an empty Prefect flow",
+    python("from prefect import flow\n@flow\ndef empty(): return 1\nassert empty() == 1"),
+    lambda: None,  # It checks itself.
+)
+
+
 def remove(*paths: Path) -> Callable[[], None]:
     def prepare() -> None:
         for path in paths:

@@ -88,7 +88,8 @@ class _Attempt:
 
     def run(self) -> Outcome:
         outcome, journal = self.outcome, self.journal
-        threading.Thread(target=journal.keep_saving, args=[self._count], daemon=True).start()
+        saver = threading.Thread(target=journal.keep_saving, args=[self._count], daemon=True)
+        saver.start()
         try:
             try:
                 inputs, borrowed = self._start_calls()
@@ -114,6 +115,8 @@ class _Attempt:
         outcome.calls = sum(rows >= 0 for rows in self.settled)
         outcome.problem, outcome.failed_calls = self.failures.problem, self.failures.count
         outcome.ended = time.time()
+        saver.join()
+        del self.journal  # It refers back to this, which would keep the rows until a collection.
         return outcome
 
     def _wanted(self) -> bool:

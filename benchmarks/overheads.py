@@ -1,0 +1,212 @@
+"""What a run costs when the work itself is small: start-up, each chunk, each request, each call."""
+
+import os
+import shutil
+import sys
+import uuid
+from pathlib import Path
+
+import servers
+from harness import EMPTY_FLOW, Contender, compare, measure, python, remove
+from proxy import proxy
+
+from prefect_chunks import load
+
+SQUARE = """
+import os, sys
+output, rows = sys.argv[1], int(sys.argv[2])
+
+def square(row):
+    assert not (os.environ.get("FAIL") and row["index"] % 1000 == 999)
+    return {"square": row["index"] ** 2}
+"""
+OURS = f"""{SQUARE}
+from prefect_chunks import ChunksError, map_chunks
+try:
+    map_chunks(range(rows), square, output, chunk_size=int(sys.argv[3]) or None)
+except ChunksError:
+    assert os.environ.get("FAIL")
+"""
+PLAIN_PREFECT = f"""{SQUARE}
+import json
+from prefect import flow, task
+from prefect.task_runners import ThreadPoolTaskRunner
+
+@task(persist_result=True, cache_key_fn=lambda _, given: str(given["start"]))
+def chunk(start):
+    return [square({{"index": index}})["square"] for index in range(start, start + 10)]
+
+@flow(task_runner=ThreadPoolTaskRunner(max_workers=2))
+def job():
+    squares = [value for values in chunk.map(range(0, rows, 10)).result() for value in values]
+    with open(output + "/squares.json", "w") as file:
+        json.dump(squares, file)
+
+job()
+"""
+SAVE_TO_DISK = f"""{SQUARE}
+from datasets import Dataset, concatenate_datasets, load_from_disk
+import fsspec
+fs, paths = fsspec.filesystem("s3"), [f"{{output}}-chunks/{{start}}" for start in range(0, rows, 10)]
+for start, path in zip(range(0, rows, 10), paths):
+    if not fs.exists(path):
+        Dataset.from_list([square({{"index": i}}) for i in range(start, start + 10)]).save_to_disk(path)
+concatenate_datasets([load_from_disk(path) for path in paths]).save_to_disk(output)
+fs.rm(output + "-chunks", recursive=True)
+"""
+WAITING = """
+import asyncio, sys, time
+from prefect_chunks import map_chunks
+
+async def ask(row):
+    started = time.time()
+    await asyncio.sleep(0.05)
+    return {"square": row["index"] ** 2, "started": started}
+
+map_chunks(range(int(sys.argv[2])), ask, sys.argv[1], **eval(sys.argv[3]))
+"""
+INDEX = """
+import os, sys
+import pyarrow as pa
+from prefect_chunks.engine.results import CALL, Ledger
+from prefect_chunks.engine.reuse import Index
+from prefect_chunks.storage.folder import open_folder
+from prefect_chunks.storage.parts import Section, write_checkpoint
+
+folder, each, holders = open_folder(sys.argv[1]), 100_000, []
+for number in range(int(sys.argv[2]) // each):
+    ledger = Ledger(os.urandom(each * CALL.itemsize)).encode()
+    holders.append(write_checkpoint(folder, str(number), Section("", "", calls=each), pa.table({}), ledger))
+index, loans = Index(holders), []
+for saved in holders:
+    loans += index.lend(Ledger.decode(saved.read(saved.section.ledger)).calls["key"].tobytes())
+assert index.left == 0
+"""
+
+
+def squares(output, rows: int):
+    def check() -> None:
+        from datasets import load_from_disk
+
+        assert load_from_disk(str(output)).data["square"].to_pylist() == [n**2 for n in range(rows)]
+
+    return check
+
+
+def ours(output: Path, rows: int, chunk_size: int = 0, **settings) -> Contender:
+    command = python(OURS, output, rows, chunk_size)
+    return Contender("prefect-chunks", command, squares(output, rows), remove(output), **settings)
+
+
+def start_up(folder: Path, scale: float, rounds: int) -> None:
+    output, program = folder / "output", Path(sys.executable).with_name("prefect-chunks")
+    (folder / "job.py").write_text("def square(row): return {'square': row['index'] ** 2}")
+    (folder / "in.jsonl").write_text("".join(f'{{"index": {n}}}\n' for n in range(100)))
+    job = [folder / "in.jsonl", f"{folder}/job.py:square", output]
+    command = Contender(
+        "prefect-chunks run", [program, "run", *job], squares(output, 100), remove(output)
+    )
+    compare("100 rows", [ours(output, 100), EMPTY_FLOW, command], 2 * rounds + 1)
+    others = [
+        ["plan", *job],
+        *([name, output] for name in ("status", "show", "versions", "verify", "clean")),
+    ]
+    compare(
+        "Commands without a server",
+        [Contender(c[0], [program, *c], squares(output, 100)) for c in others],
+        rounds,
+    )
+    alone = {"PREFECT_API_URL": "", "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true"}
+    empty = Contender(EMPTY_FLOW.name, EMPTY_FLOW.command, EMPTY_FLOW.check, environment=alone)
+    measure(empty)  # The first start also makes the database.
+    compare(
+        "100 rows, with the temporary server", [ours(output, 100, environment=alone), empty], rounds
+    )
+
+
+def chunks(folder: Path, scale: float, rounds: int) -> None:
+    output, kept, rows = folder / "output", folder / "kept", int(20_000 * scale)
+    cache = folder / "results"
+
+    def check() -> None:
+        assert (cache / "squares.json").read_text() == str([n**2 for n in range(rows)])
+
+    command, settings = (
+        python(PLAIN_PREFECT, cache, rows),
+        {"PREFECT_LOCAL_STORAGE_PATH": str(cache)},
+    )
+    plain = Contender("plain Prefect, threads", command, check, remove(cache), settings)
+    compare(f"{rows // 10:,} chunks of 10 rows", [ours(output, rows, 10), plain], 1)
+
+    failing = ours(output, rows, 10, environment={"FAIL": "1"})
+    failing.check = lambda: shutil.copytree(output, kept)
+    measure(failing)
+    resumed = ours(output, rows, 10)
+    resumed.prepare = lambda: shutil.rmtree(output) or shutil.copytree(kept, output)
+    plain.name, plain.prepare, plain.rounds = "plain Prefect, all cached", lambda: None, 1
+    compare("Resuming them at 99%", [resumed, plain], rounds)
+
+
+def s3(folder: Path, scale: float, rounds: int) -> None:
+    rows = int(3000 * scale)
+    (folder / "s3").mkdir()
+    with servers.s3(folder / "s3") as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        for latency in (0, 0.03):
+            with proxy(url, latency) as counter:
+                requests, contenders = {}, []
+                for name, code in (("prefect-chunks", OURS), ("save_to_disk loop", SAVE_TO_DISK)):
+                    bucket = uuid.uuid4().hex
+                    servers.s3_client(url).create_bucket(Bucket=bucket)
+                    output = f"s3://{bucket}/output"
+
+                    def check(name=name, output=output, requests=requests, counter=counter) -> None:
+                        requests[name] = len(counter.requests) / (rows / 10)
+                        counter.requests.clear()
+                        squares(output, rows)()
+
+                    settings = {"AWS_ENDPOINT_URL": counter.url}
+                    contenders.append(
+                        Contender(name, python(code, output, rows, 10), check, environment=settings)
+                    )
+                server = "MinIO" if servers.is_minio() else "moto"
+                compare(
+                    f"{rows // 10} chunks on {server}, with {latency * 1000:g} ms added",
+                    contenders,
+                    1,
+                )
+                print("\nRequests a chunk:", ", ".join(f"{k} {v:.2f}" for k, v in requests.items()))
+
+
+def calls(folder: Path, scale: float, rounds: int) -> None:
+    output, rows = folder / "output", int(20_000 * scale)
+    for title, count, options, limit in (
+        ("concurrency=200", rows, "{'concurrency': 200}", 200 / 0.05),
+        (
+            "rate_limit=200/second, 2 workers",
+            2000,
+            "dict(concurrency=50, workers=2, rate_limit='200/s')",
+            200,
+        ),
+    ):
+        job = Contender(
+            "prefect-chunks",
+            python(WAITING, output, count, options),
+            squares(output, count),
+            remove(output),
+        )
+        compare(f"{count:,} async calls of 50 ms, {title}", [job, EMPTY_FLOW], rounds)
+        starts = sorted(load(output).data["started"].to_pylist())
+        rate = count / (starts[-1] - starts[0] + 0.05)
+        print(f"\nFrom the first call to the last: {rate / limit:.0%} of the limit.")
+        if "rate" in title:
+            shortest = min(b - a for a, b in zip(starts, starts[200:], strict=False))
+            print(f"Shortest time for 201 calls: {shortest:.3f} s.")
+
+
+def index(folder: Path, scale: float, rounds: int) -> None:
+    rows = int(10_000_000 * scale)
+    job = Contender(
+        "build it and lend every call", python(INDEX, folder / "index", rows), lambda: None
+    )
+    compare(f"The reuse index for {rows:,} rows", [job], 1)
