@@ -74,7 +74,7 @@ job()
 DAFT = f"""{START}
 import daft
 
-@daft.func.batch(return_dtype=daft.DataType.int64(), use_process=True, batch_size=1000)
+@daft.func.batch(return_dtype=daft.DataType.int64())
 def words(texts):
     return count({{"text": texts.to_pylist()}})["words"]
 

@@ -17,7 +17,7 @@ from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import checksum
 
-LARGEST_PIECE = 32 << 20
+LARGEST_PIECE = 48 << 20  # Rows a piece are a power of two, so pieces are 24 to 48 MB.
 LARGEST_RECORD = 64 << 20
 LARGEST_DOCUMENT = 512 << 20
 SMALLEST_ROW = 64  # What a row costs in memory at least, however few bytes it takes in its file.
