@@ -89,7 +89,7 @@ def test_awkward_values_stay_exact(values):
         ["\ud800"],
         [object()],
     ],
-    ids=lambda values: ascii(values)[:24],
+    ids=lambda values: ascii(values).partition(" at 0x")[0][:24],
 )
 def test_a_value_that_cannot_be_kept_names_its_column(values):
     with pytest.raises(InexactError, match="Column 'x'") as caught:
