@@ -44,7 +44,12 @@ def contender(
         assert np.array_equal(in_order, np.arange(rows)), name
         assert np.array_equal(words, word_count(ids)), name
 
-    prepare = remove(output, source.parent / "output-cache")
+    def prepare() -> None:
+        remove(output, source.parent / "output-cache")()
+        for path in source.iterdir():  # Each contender finds the input in the OS's cache.
+            with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+                shutil.copyfileobj(file, nowhere, 1 << 22)
+
     return Contender(name, python(script, source, output, kind), check, prepare, **settings)
 
 

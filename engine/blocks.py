@@ -12,7 +12,7 @@ from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.planning import Chunk, Stretch
 from prefect_chunks.engine.transform.arguments import batch_of_rows, batch_of_table
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.records import Malformed, Parsed, Records, Row, pickled
+from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row, pickled
 from prefect_chunks.storage.arrays import table_from_rows
 
 _BLOCK_ROWS = 1000
@@ -42,8 +42,9 @@ class Span:
 
     def parsed(self, by_row: bool) -> list[Row | Malformed] | None:
         """The rows, unless the records give a table and nothing needs them one by one."""
-        untyped = self.records.schema is None
-        return self.rows if untyped and (by_row or self.records.as_table() is None) else None
+        if by_row and self.records.schema is None:
+            return self.rows
+        return self.rows if self.records.as_table() is None else None
 
     def names(self, by_row: bool) -> set[str]:
         """The columns that any of the records has."""
@@ -62,7 +63,7 @@ class Span:
 
     def batch(self, batch_format: str, fresh: bool) -> Any:
         """The batch for the transform. `fresh` if an earlier attempt may have changed `rows`."""
-        if batch_format != "dict" or self.records.schema is not None:
+        if batch_format != "dict" or isinstance(self.records, Columns):
             return batch_of_table(self.table(), batch_format)
         return batch_of_rows(cache(partial(self._good_rows, fresh)), self.records.as_table())
 

@@ -14,8 +14,10 @@ from prefect_chunks.engine.transform.version import Recipe, recipe_of
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.cleanup import SCRATCH
+from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.features import as_json
-from prefect_chunks.storage.folder import Folder, open_folder
+from prefect_chunks.storage.folder import Folder, open_folder, open_parent
+from prefect_chunks.storage.job import MARKER
 from prefect_chunks.storage.redact import secrets_in
 from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import job_folder
@@ -65,6 +67,15 @@ class Request:
     @property
     def is_export(self) -> bool:
         return self.folder.url != open_folder(self.output).url
+
+    def refuse_foreign_export(self) -> None:
+        """Before any call: a file that has no job beside it cannot be ours to replace."""
+        parent, name = open_parent(self.output, self.options.storage_options)
+        if self.is_export and parent.stat(name) and not self.folder.stat(MARKER):
+            raise UsageError(
+                f"{parent.place(name)} is a file that prefect-chunks did not write. Nothing was "
+                "changed. Move it, or choose another output."
+            )
 
     @property
     def functions(self) -> list[Callable[..., Any]]:

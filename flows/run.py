@@ -62,6 +62,7 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
     context = FlowRunContext.get()
     assert context
     assert context.flow_run
+    request.refuse_foreign_export()
     inputs = request.list_inputs()
     seen = _published_generation(request) if options.refresh else ""
     job, lease = exits.enter_context(

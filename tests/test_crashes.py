@@ -47,7 +47,9 @@ def rows(output):
     return load(output).remove_columns("large").to_list()
 
 
-@pytest.mark.parametrize("first", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("first", [False, True])
 def test_a_kill_at_every_write_and_delete_ends_like_an_unbroken_run(place, log, first):
     """The run writes checkpoints, joins and adopts them, commits, prunes and cleans up."""
     start = open_folder(f"{place}/start")

@@ -259,6 +259,13 @@ def test_an_export_is_the_output_and_is_redone_when_it_has_gone(tmp_path, log):
     )
 
 
+def test_a_file_that_we_did_not_export_is_refused_before_any_call(tmp_path, log):
+    (tmp_path / "mine.csv").write_text("mine")
+    with pytest.raises(UsageError, match="did not write"):
+        map_chunks(numbered([1]), squarer(log), tmp_path / "mine.csv", workers=0)
+    assert (files(tmp_path), (tmp_path / "mine.csv").read_text()) == (["mine.csv"], "mine")
+
+
 def test_a_whole_run_makes_at_most_three_s3_requests_a_chunk(bucket, s3_server):
     with proxy(s3_server) as counter:
         options = {"storage_options": {"endpoint_url": counter.url}, "chunk_size": 1, "workers": 0}
@@ -291,9 +298,11 @@ def test_ctrl_c_stops_although_a_call_hangs_and_keeps_what_is_finished(tmp_path,
     command = script(
         tmp_path / "job.py",
         f"""
-        import os, time
+        import os, signal, time
         from jobs import note
         from prefect_chunks import map_chunks
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
         def slow(row):
             note({str(log)!r}, row["index"])
