@@ -147,7 +147,9 @@ def test_a_job_outlives_its_prefect_server(tmp_path, out, log):
         """,
     )
     server = servers.prefect()
-    with servers.process(command, env=environment(PREFECT_API_URL=server.__enter__())) as child:
+    with servers.process(
+        command, env=environment(PREFECT_API_URL=server.__enter__(), PREFECT_CLIENT_MAX_RETRIES="1")
+    ) as child:
         try:
             servers.wait_until(lambda: 2 in noted(log))
         finally:
