@@ -30,7 +30,7 @@ def draw(figures: dict[str, Figure], path: Path) -> None:
         fmt="%.1f s",
         padding=3,
     )
-    axes.set(title="Word count over 2 GB of JSON Lines, 2 cores", xticks=[])
+    axes.set(title="A batched word count over JSON Lines, 2 cores", xticks=[])
     axes.margins(x=0.1)
     axes.spines[:].set_visible(False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

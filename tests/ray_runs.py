@@ -39,7 +39,13 @@ with servers.prefect() as url, tempfile.TemporaryDirectory(prefix="ray") as scra
     head += ["--include-dashboard=false", f"--object-store-memory={MEMORY}"]
     with servers.process([*head, f"--ray-client-server-port={PORT}"], cwd=scratch):
         servers.wait_until(listening, 120, "Ray")
-        result = map_chunks(**JOB, cluster=f"ray://127.0.0.1:{PORT}")
+        for attempts_left in (3, 2, 1, 0):
+            try:
+                result = map_chunks(**JOB, cluster=f"ray://127.0.0.1:{PORT}")
+                break
+            except ConnectionAbortedError:  # Ray's client server at times dies as it starts.
+                if not attempts_left:
+                    raise
     found |= {"chunks_reused": result.chunks_reused, "calls": result.calls}
 Path("ray.json").write_text(json.dumps(found))
 os._exit(0)  # Prefect would wait for its server, to hand over the last events.

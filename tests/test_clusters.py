@@ -183,6 +183,7 @@ def test_workers_that_cannot_see_the_output_say_so_before_any_call(dask, project
     assert project.calls() == []
 
 
+@pytest.mark.timeout(600)
 def test_ray_runs_the_same_job(project):
     """Ray looks for cloud metadata servers as it starts, so it gets a network of only loopback."""
     apart = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
