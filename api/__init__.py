@@ -3,8 +3,11 @@
 Names load on first use, so that workers, the loader and most commands never import Prefect.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from prefect_chunks.importing import without_collections
 
 if TYPE_CHECKING:
     from prefect_chunks.deployments.serving import map_chunks as map_chunks
@@ -35,7 +38,17 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
+def _load(name: str) -> Any:
+    with without_collections():
+        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "map_chunks" and "prefect" not in sys.modules:
+        from prefect_chunks.standin import StandIn
+
+        return StandIn(lambda: _load(name))
+    return _load(name)

@@ -1,5 +1,6 @@
 """What each command does. A function returns the exit code, or None for success."""
 
+import gc
 import sys
 from argparse import Namespace
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ import msgspec
 
 from prefect_chunks.display import print_fields, print_json, print_rows, print_table
 from prefect_chunks.engine.options import Options
+from prefect_chunks.importing import without_collections
 from prefect_chunks.storage.cleanup import find_garbage, remove
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
@@ -56,12 +58,13 @@ def _say(message: str) -> None:
 
 def run(arguments: Namespace) -> None:
     from prefect_chunks.engine.crew import head_start
-    from prefect_chunks.engine.request import needs_processes
 
-    with head_start(needs_processes(arguments.transform, Options(**_given(arguments)))):
-        from prefect_chunks import map_chunks
-        from prefect_chunks.flows.quiet import plain_console
+    with head_start(arguments.transform, _given(arguments)):
+        with without_collections():
+            from prefect_chunks.deployments.serving import map_chunks
+            from prefect_chunks.flows.quiet import plain_console
 
+        gc.freeze()  # Or Python would take these libraries apart at exit, for half a second.
         plain_console()
         result = map_chunks(**_job_arguments(arguments))
     values = {f.name: getattr(result, f.name) for f in fields(result) if f.repr}

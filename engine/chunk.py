@@ -4,6 +4,7 @@ import pickle
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from prefect_chunks.engine.merging import NO_PARENT, merge
 from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.results import Results
 from prefect_chunks.engine.reuse import Loan
-from prefect_chunks.engine.station import Station
+from prefect_chunks.engine.station import Later, Station
 from prefect_chunks.engine.transform.applying import apply_to_batch, apply_to_row
 from prefect_chunks.engine.transform.arguments import media_decoders
 from prefect_chunks.engine.transform.steps import Step
@@ -64,7 +65,13 @@ def keys_of_chunk(station: Station, chunk: Chunk) -> bytes:
 
 def do_chunk(station: Station, order: Order) -> Outcome:
     """Never raises for a failed call or write: every finished call is saved, and the outcome says why."""
-    return _Attempt(station, order).run()
+    outcome: Outcome = begin_chunk(station, order).finish()
+    return outcome
+
+
+def begin_chunk(station: Station, order: Order) -> Later:
+    """`do_chunk` up to its last call. What is left waits on storage, so another chunk can begin."""
+    return _Attempt(station, order).begin()
 
 
 class _Attempt:
@@ -85,26 +92,44 @@ class _Attempt:
         """For each call that has ended, its rows; negative if it was never made."""
         self._reported, self._uncounted = 0, order.chunk.rows
         self._counting = threading.Lock()
+        self._saver = threading.Thread(
+            target=self.journal.keep_saving, args=[self._count], daemon=True
+        )
 
-    def run(self) -> Outcome:
-        outcome, journal = self.outcome, self.journal
-        saver = threading.Thread(target=journal.keep_saving, args=[self._count], daemon=True)
-        saver.start()
-        try:
+    def begin(self) -> Later:
+        self._saver.start()
+        with self._noting_failure():
             try:
                 inputs, borrowed = self._start_calls()
             finally:
                 while len(self.settled) < self.started:
                     time.sleep(0.002)
-                made = journal.end()
+                made = self.journal.end()
+                self.failures.forget_records()
                 self._count(self.order.chunk.rows)
             if self._wanted() and min(self.settled, default=0) >= 0:
-                outcome.saved = self._write(inputs, Results.join([*borrowed, *made]))
-                journal.discard()
+                section, table, ledger = self._checkpoint(inputs, Results.join([*borrowed, *made]))
+                return Later(partial(self._store, section, table, ledger), table.nbytes)
+        return Later(self._end, 0)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Stopped:
             pass
         except BaseException as error:
             self.failures.fail(error)
+
+    def _store(self, section: Section, table: pa.Table, ledger: bytes) -> Outcome:
+        with self._noting_failure():
+            folder, name = self.setup.checkpoints, new_name(self.prefix, "arrow")
+            self.outcome.saved = write_checkpoint(folder, name, section, table, ledger)
+            self.journal.discard()
+        return self._end()
+
+    def _end(self) -> Outcome:
+        outcome, journal = self.outcome, self.journal
         if outcome.saved is None:
             try:
                 journal.save()
@@ -115,7 +140,7 @@ class _Attempt:
         outcome.calls = sum(rows >= 0 for rows in self.settled)
         outcome.problem, outcome.failed_calls = self.failures.problem, self.failures.count
         outcome.ended = time.time()
-        saver.join()
+        self._saver.join()
         del self.journal  # It refers back to this, which would keep the rows until a collection.
         return outcome
 
@@ -156,7 +181,9 @@ class _Attempt:
                 self.started, uncalled = self.started + 1, uncalled - rows
                 self.station.caller.start(self._call(position, key, rows, attempt))
             self._count(uncalled)
-            self.journal.collect(wait=False)
+            idle = len(self.settled) == self.started
+            if self.journal.collect(wait=False) and idle:
+                self.failures.forget_records()
         stored = borrowed.results()
         self.outcome.reused = sum(len(results.calls) for results in stored)
         return concat(tables) if tables else table_of([], 0), stored
@@ -231,7 +258,7 @@ class _Attempt:
         )
         return np.concatenate([np.empty(0, np.int64), *lined_up])
 
-    def _write(self, inputs: pa.Table, results: Results) -> Saved:
+    def _checkpoint(self, inputs: pa.Table, results: Results) -> tuple[Section, pa.Table, bytes]:
         aside, chunk = self.failures.set_aside, self.order.chunk
         if self.station.transform.unbuilt:
             table = merge(inputs, self._parents(results), results, self.options.remove_columns)
@@ -241,6 +268,4 @@ class _Attempt:
         section = Section(
             self.order.key, self.setup.work, chunk.rows, len(results.calls), len(aside)
         )
-        return write_checkpoint(
-            self.setup.checkpoints, new_name(self.prefix, "arrow"), section, table, ledger
-        )
+        return section, table, ledger

@@ -1,26 +1,29 @@
 """The workers of a run on this machine: starting them, and giving them the transform."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from prefect_chunks.engine.board import Board
-from prefect_chunks.engine.chunk import Order, Outcome, do_chunk, keys_of_chunk
-from prefect_chunks.engine.options import parse_rate
+from prefect_chunks.engine.chunk import Order, Outcome, begin_chunk, keys_of_chunk
+from prefect_chunks.engine.options import Options, parse_rate
 from prefect_chunks.engine.planning import Chunk
-from prefect_chunks.engine.pool import Pool, WorkerDiedError
-from prefect_chunks.engine.request import Request
+from prefect_chunks.engine.pool import BystanderError, Pool, WorkerDiedError
+from prefect_chunks.engine.request import Request, worker_count
 from prefect_chunks.engine.shipping import is_importing, pack
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.engine.transform.drift import watching_drift
+from prefect_chunks.engine.transform.steps import Step
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import redact
 
 _GRACE = 2.0  # How long calls in flight may take to finish and be saved, once a run is stopped.
+_MOST_SPARE = 2
+_MOST_STORING = 16  # Chunks that may wait for their checkpoints to be written while others run.
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Sequence[Any]:
@@ -40,10 +43,17 @@ _spare: list[Pool] = []
 
 
 @contextmanager
-def head_start(wanted: bool) -> Iterator[None]:
-    """Start a worker for the next run to take, so that its imports overlap Prefect's start-up."""
-    pool = Pool(processes=True) if wanted and not _spare else None
-    _spare.extend([pool] if pool else [])
+def head_start(transform: Any, given: Mapping[str, Any]) -> Iterator[None]:
+    """Start workers for the next run to take, so that their imports overlap Prefect's start-up.
+
+    How many is a guess from before the transform is imported. A wrong one costs only a moment.
+    """
+    options = Options(**{name: given[name] for name in ("workers", "concurrency") if name in given})
+    count = worker_count(options, [Step(transform, {})] if callable(transform) else [])
+    pool = Pool(processes=True) if count and not given.get("cluster") and not _spare else None
+    if pool:
+        pool.resize(min(count, _MOST_SPARE))
+        _spare.append(pool)
     try:
         yield
     finally:
@@ -118,24 +128,29 @@ class Crew:
         """Whether to start another chunk. With concurrency, as many run as keep every slot full."""
         options, concurrency = self.request.options, self.request.concurrency
         if running <= self.width or not concurrency:
-            return running <= self.width
+            return running - min(self._pool.storing, _MOST_STORING) <= self.width
         rows_a_call = min(options.batch_size, options.chunk_size or options.batch_size)
         wanted = 3 * concurrency * (rows_a_call if options.batched else 1)
         return running < 2 * concurrency and rows_started - self.board.rows < wanted
 
     def job_for(self, order: Order, errors: int) -> Callable[[], Outcome]:
         """What the task for this order calls, given the run's failed calls so far."""
-        return lambda: self._do(order, self.request.options.retries)
+        return lambda: self._do(order)
 
-    def _do(self, order: Order, retries: int) -> Outcome:
-        started = time.time()
-        try:
-            return self._pool.run(do_chunk, order)
-        except WorkerDiedError as error:
-            if retries and not self.board.stopped:
-                return self._do(replace(order, again=True), retries - 1)
-            problem = "" if self.board.stopped else f"{order.chunk.name} failed: {error}."
-            return Outcome(problem=problem, started=started, ended=time.time())
+    def _do(self, order: Order) -> Outcome:
+        """Of several chunks on a worker that died, each is tried alone to find the one at fault."""
+        started, retries, alone = time.time(), self.request.options.retries, False
+        while True:
+            try:
+                outcome: Outcome = self._pool.run(begin_chunk, order, alone=alone)
+                return outcome
+            except WorkerDiedError as error:
+                excused = isinstance(error, BystanderError) and not alone
+                if self.board.stopped or not (excused or retries):
+                    problem = "" if self.board.stopped else f"{order.chunk.name} failed: {error}."
+                    return Outcome(problem=problem, started=started, ended=time.time())
+                order, alone = replace(order, again=True), alone or excused
+                retries -= not excused
 
     def close(self) -> None:
         self.board.stop()

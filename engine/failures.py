@@ -28,6 +28,10 @@ class Failures:
         self._records.append(records)
         self._firsts.append(first)
 
+    def forget_records(self) -> None:
+        """Free the input, once none of the rows so far can fail any more."""
+        self._records, self._firsts = [], []
+
     def _locate(self, row: int) -> tuple[Records, int]:
         at = bisect.bisect_right(self._firsts, row) - 1
         return self._records[at], int(row - self._firsts[at])

@@ -73,14 +73,16 @@ class Journal:
             self.collect()
             return [*(r for _, _, held in self._files for r in held), *self._unsaved]
 
-    def collect(self, wait: bool = True) -> None:
-        """Turn the rows finished so far into columns, which take less memory."""
-        if self._lock.acquire(wait):
-            try:
-                self._convert(_drain(self.rows))
-                self._unsaved += _drain(self.tables)
-            finally:
-                self._lock.release()
+    def collect(self, wait: bool = True) -> bool:
+        """Turn the rows finished so far into columns, which take less memory. Say if it did."""
+        if not self._lock.acquire(wait):
+            return False
+        try:
+            self._convert(_drain(self.rows))
+            self._unsaved += _drain(self.tables)
+            return True
+        finally:
+            self._lock.release()
 
     def _convert(self, finished: Sequence[FinishedRow]) -> None:
         try:

@@ -20,6 +20,9 @@ from prefect_chunks.storage.inventory import Spread
 from prefect_chunks.storage.sealed import digest
 
 _FEWEST_CHUNKS = 8  # A task costs the Prefect server tens of milliseconds, so chunks are few.
+_LARGEST_CHUNK = 64 << 20
+_SMALLEST_TAIL = 16 << 20
+_FINE_PIECE = 8 << 20  # A worker reads each into the memory that held the one before.
 _FILES_A_SCAN = 200
 Groups = dict[str, tuple[int, str]]
 """By the content of a group's first member: how many members it had, and its own content."""
@@ -136,7 +139,7 @@ def make_plan(
 
     chunks: list[Chunk] = []
     seen: Counter[str] = Counter()
-    for members, content in _regroup(stretches, cut, known.chunks, memory.chunks):
+    for members, content in _regroup(stretches, cut, known.chunks, memory.chunks, workers):
         seen[content] += 1
         rows = sum(member.rows for member in members)
         chunks.append(Chunk(len(chunks), f"{content}-{seen[content]}", members, rows))
@@ -149,10 +152,10 @@ def _choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: C
         return Cut(rows=options.chunk_size)
     align = options.batch_size if options.batched else 1
     total = sum(max(source.size, SMALLEST_ROW) for source in inputs)
-    size = max(1, min(LARGEST_PIECE, total // max(_FEWEST_CHUNKS, 4 * workers)))
+    size = max(1, min(_LARGEST_CHUNK, total // max(_FEWEST_CHUNKS, 4 * workers)))
     if last and not last.rows and last.align == align and size / 4 <= last.size <= size * 4:
         return last
-    return Cut(size, None, align)
+    return Cut(size, None, align, _FINE_PIECE)
 
 
 def _lots(inputs: Sequence[Input]) -> Iterator[list[Input]]:
@@ -181,11 +184,12 @@ def _joined(members: list[Stretch], content: str) -> Stretch:
 
 
 def _regroup(
-    items: Sequence[Stretch], cut: Cut, last: Groups, groups: Groups
+    items: Sequence[Stretch], cut: Cut, last: Groups, groups: Groups, workers: int = 1
 ) -> Iterator[tuple[list[Stretch], str]]:
     """Neighbouring items in groups within `cut`, keeping each `last` group that is unchanged.
 
-    Yields each group with its content, and records it in `groups`.
+    Yields each group with its content, and records it in `groups`. Large groups get smaller towards
+    the end, so that `workers` finish together and an append rewrites little.
     """
 
     def content(members: Sequence[Stretch]) -> str:
@@ -197,18 +201,18 @@ def _regroup(
         fits = not cut.rows or sum(member.rows for member in members) <= cut.rows
         return count if count and fits and content(members) == wanted else 0
 
-    start = 0
+    start, left = 0, sum(item.size for item in items)
     while start < len(items):
-        kept = kept_at(start)
+        kept, most = kept_at(start), min(cut.size, max(_SMALLEST_TAIL, left // max(2, workers)))
         end = start + (kept or 1)
         rows, size = items[start].rows, items[start].size
         while not kept and end < len(items) and not kept_at(end):
             rows, size = rows + items[end].rows, size + items[end].size
-            if rows > cut.rows if cut.rows else size > cut.size:
+            if rows > cut.rows if cut.rows else size > most:
                 break
             end += 1
         members = list(items[start:end])
         whole = content(members)
         groups.setdefault(members[0].content, (len(members), whole))
         yield members, whole
-        start = end
+        start, left = end, left - sum(member.size for member in members)

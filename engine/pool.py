@@ -14,16 +14,17 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect_chunks.engine.board import Board
-from prefect_chunks.engine.worker import Desk, Request, install
+from prefect_chunks.engine.worker import FREE, Desk, Request, install
 from prefect_chunks.storage.errors import ChunksError
 
-T = TypeVar("T")
 _START = """
-import sys
+import gc, sys
+gc.disable()
 channel, board, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
 from prefect_chunks.engine.worker import main
@@ -35,16 +36,23 @@ class WorkerDiedError(ChunksError):
     """A worker ended while it had work."""
 
 
+class BystanderError(WorkerDiedError):
+    """It had other work too, which may be what ended it."""
+
+
 class _Worker:
     """A thread of this process."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, changed: threading.Condition) -> None:
         self.pending: dict[int, Future[Any]] = {}
-        self.load = 0
+        self.busy: set[int] = set()
+        """The pending requests, other than those that only wait on storage."""
+        self.sole: int | None = None
+        """A request that has this worker to itself while it is pending."""
         self.installed: Future[Any] | None = None
         self.ended: str | None = None
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
+        self._changed = changed
         self._start(board)
 
     def _start(self, board: Board) -> None:
@@ -55,25 +63,37 @@ class _Worker:
     def _send(self, request: Request) -> None:
         self._desk.requests.put(request)
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def send(self, number: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        try:
+            if function is not install and self.installed:
+                self.installed.result()
+            self._send((number, function, arguments))
+        except Exception as error:
+            self._resolve(number, None, error)
+
+    def book(self) -> tuple[int, Future[Any]]:
+        """The number of a request to `send`, and its reply."""
         future: Future[Any] = Future()
-        with self._lock:
-            if self.ended:
-                future.set_exception(WorkerDiedError(self.ended))
-                return future
+        with self._changed:
             self.pending[number := next(self._numbers)] = future
-        self._send((number, function, arguments))
-        return future
+            self.busy.add(number)
+            if self.ended:
+                self._resolve(number, None, WorkerDiedError(self.ended))
+        return number, future
 
     def _resolve(self, number: int, value: Any, error: BaseException | None) -> None:
-        if future := self.pending.pop(number, None):
-            future.set_exception(error) if error else future.set_result(value)
+        with self._changed:
+            self.busy.discard(number)
+            if value is not FREE and (future := self.pending.pop(number, None)):
+                future.set_exception(error) if error else future.set_result(value)
+            self._changed.notify_all()
 
     def _end(self, reason: str) -> None:
-        with self._lock:
-            self.ended = reason
-        for number in list(self.pending):
-            self._resolve(number, None, WorkerDiedError(reason))
+        with self._changed:
+            self.ended, suspects = reason, set(self.busy or self.pending)
+            for number in list(self.pending):
+                kind = WorkerDiedError if suspects == {number} else BystanderError
+                self._resolve(number, None, kind(reason))
 
     def close(self) -> None:
         self._desk.requests.put(None)
@@ -127,17 +147,24 @@ class Pool:
     def __init__(self, processes: bool) -> None:
         """A pool of one process, or else of one thread."""
         self.board = Board()
-        self._kind = _Process if processes else _Worker
-        self._workers: list[_Worker] = [self._kind(self.board)]
+        self._changed = threading.Condition()
+        self._hire = partial(_Process if processes else _Worker, self.board, self._changed)
+        self._workers: list[_Worker] = [self._hire()]
         self._installs: Sequence[tuple[Any, ...]] = ()
         self._most = 1
+        self._waiting_alone = 0
         self._closed = False
-        self._changed = threading.Condition()
+
+    @property
+    def storing(self) -> int:
+        """How many requests only wait on storage."""
+        with self._changed:
+            return sum(len(worker.pending) - len(worker.busy) for worker in self._workers)
 
     def resize(self, count: int) -> None:
         while len(self._workers) > count:
             self._workers.pop().close()
-        self._workers += [self._kind(self.board) for _ in range(count - len(self._workers))]
+        self._workers += [self._hire() for _ in range(count - len(self._workers))]
 
     def install(self, arguments: Sequence[tuple[Any, ...]], side_by_side: bool) -> None:
         """Have a worker for each tuple of arguments, with a station made from them.
@@ -146,43 +173,47 @@ class Pool:
         """
         self.resize(len(arguments))
         self._installs, self._most = arguments, sys.maxsize if side_by_side else 1
-        self._workers[0].submit(install, *arguments[0]).result()
+        self._install(0).result()
         for at in range(1, len(arguments)):
             self._install(at)
 
-    def _install(self, at: int) -> None:
+    def _install(self, at: int) -> Future[Any]:
         worker = self._workers[at]
-        worker.load += 1
-        worker.installed = worker.submit(install, *self._installs[at])
-        worker.installed.add_done_callback(lambda _: self._release(worker))
+        number, worker.installed = worker.book()
+        worker.send(number, install, self._installs[at])
+        return worker.installed
 
-    def _release(self, worker: _Worker) -> None:
-        with self._changed:
-            worker.load -= 1
-            self._changed.notify_all()
-
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        with self._changed:
-            self._changed.wait_for(lambda: min(w.load for w in self._workers) < self._most)
-            at = min(range(len(self._workers)), key=lambda at: self._workers[at].load)
-            if self._workers[at].ended and not self._closed:
-                self._workers[at] = self._kind(self.board)
+    def _take(self, alone: bool) -> _Worker | None:
+        if self._waiting_alone and not alone:
+            return None
+        for at, worker in sorted(enumerate(self._workers), key=lambda pair: len(pair[1].busy)):
+            if worker.ended and not self._closed:
+                self._workers[at] = self._hire()
                 self._install(at)
-            worker = self._workers[at]
-            worker.load += 1
-        try:
-            if worker.installed:
-                worker.installed.result()
-            result: T = worker.submit(function, *arguments).result()
-            return result
-        finally:
-            self._release(worker)
+                return self._workers[at]
+            has_room = not worker.pending if alone else len(worker.busy) < self._most
+            if has_room and worker.sole not in worker.pending:
+                return worker
+        return None
+
+    def run(self, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
+        """With `alone`, the worker holds no other request meanwhile."""
+        with self._changed:
+            self._waiting_alone += alone
+            worker = self._changed.wait_for(partial(self._take, alone))
+            assert worker
+            self._waiting_alone -= alone
+            number, future = worker.book()
+            worker.sole = number if alone else None
+            self._changed.notify_all()
+        worker.send(number, function, arguments)
+        return future.result()
 
     def close(self, grace: float = 0) -> None:
         """End the workers, once they are idle or after `grace` seconds."""
 
         def is_idle(worker: _Worker) -> bool:
-            return not worker.load or bool(worker.installed and not worker.installed.done())
+            return not worker.pending or bool(worker.installed and not worker.installed.done())
 
         try:
             with self._changed:

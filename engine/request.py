@@ -41,12 +41,6 @@ def worker_count(options: Options, steps: list[Step]) -> int:
     return 0 if concurrency else 1 if any(step.is_class for step in steps) else cores()
 
 
-def needs_processes(transform: Any, options: Options) -> bool:
-    """A guess from before the transform is imported. A wrong one costs only a moment."""
-    steps = [Step(transform, {})] if callable(transform) else []
-    return not options.cluster and worker_count(options, steps) > 0
-
-
 @dataclass(repr=False)
 class Request:
     source: Any

@@ -2,8 +2,9 @@
 
 import threading
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from prefect_chunks.engine.board import Board
 from prefect_chunks.engine.options import Options
@@ -29,6 +30,14 @@ class Setup:
     cache: str | None
     """A local folder for remote files that many chunks borrow from."""
     secrets: Collection[str] = field(default=())
+
+
+class Later(NamedTuple):
+    """The rest of a request, which only waits and so needs no worker to itself."""
+
+    finish: Callable[[], Any]
+    size: int
+    """The bytes that it holds until then."""
 
 
 class Transform:

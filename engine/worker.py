@@ -11,16 +11,20 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from prefect_chunks.engine.board import Board
-from prefect_chunks.engine.station import Setup, Station, Transform
+from prefect_chunks.engine.station import Later, Setup, Station, Transform
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.storage.errors import ChunksError
 
 Request = tuple[int, Callable[..., Any], tuple[Any, ...]]
 Reply = Callable[[int, Any, BaseException | None], None]
+FREE = ...
+"""An early reply: the worker can take another request, and the real reply follows."""
+_MOST_HELD = 32 << 20
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,30 +35,52 @@ class Desk:
         self.board, self.reply = board, reply
         self.station: Station | None = None
         self.requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._finishing: list[tuple[threading.Thread, int]] = []
+
+    @property
+    def _side_by_side(self) -> bool:
+        return bool(self.station and self.station.caller.policy.concurrency)
 
     def serve(self) -> None:
         while request := self.requests.get():
-            if self.station and self.station.caller.policy.concurrency:
-                run = contextvars.copy_context().run
-                threading.Thread(target=run, args=(self._answer, *request), daemon=True).start()
+            number, function, arguments = request
+            work = partial(function, self if function is install else self.station, *arguments)
+            if self._side_by_side:
+                self._in_thread(number, work)
             else:
-                self._answer(*request)
-            del request
+                self._answer(number, work)
+            del request, arguments, work
         if self.station:
             self.station.caller.close()
 
-    def _answer(
-        self, number: int, function: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> None:
+    def _in_thread(self, number: int, work: Callable[[], Any]) -> threading.Thread:
+        run = contextvars.copy_context().run
+        thread = threading.Thread(target=run, args=(self._answer, number, work), daemon=True)
+        thread.start()
+        return thread
+
+    def _answer(self, number: int, work: Callable[[], Any]) -> None:
         try:
-            self.reply(
-                number, function(self if function is install else self.station, *arguments), None
-            )
+            result = work()
+            if not isinstance(result, Later):
+                self.reply(number, result, None)
+            elif self._side_by_side:
+                self.reply(number, result.finish(), None)
+            else:
+                self._finish_beside(number, result)
         except BaseException as error:
             plain = isinstance(error, ChunksError)  # Others may not survive pickling.
             self.reply(
                 number, None, error if plain else RuntimeError(f"{type(error).__name__}: {error}")
             )
+
+    def _finish_beside(self, number: int, later: Later) -> None:
+        """Leave it to a thread, once earlier ones have made room in memory."""
+        held = [(thread, size) for thread, size in self._finishing if thread.is_alive()]
+        while held and later.size + sum(size for _, size in held) > _MOST_HELD:
+            held.pop(0)[0].join()
+        self.reply(number, FREE, None)
+        self._finishing = [*held, (self._in_thread(number, later.finish), later.size)]
 
 
 def install(
@@ -92,5 +118,6 @@ def main(channel: int, board: int) -> None:
     # Parsing makes many small containers and no cycles, which would set off needless collections.
     gc.freeze()
     gc.set_threshold(50_000)
+    gc.enable()
     threading.Thread(target=receive, daemon=True).start()
     desk.serve()

@@ -22,10 +22,11 @@ from prefect.settings import (
     temporary_settings,
 )
 from prefect.states import Completed
+from pydantic_core import to_jsonable_python
 
 from prefect_chunks.engine.crew import head_start
 from prefect_chunks.engine.options import ESSENTIALS, Options
-from prefect_chunks.engine.request import Request, needs_processes
+from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.result import Result
 from prefect_chunks.flows import parameters
 from prefect_chunks.flows.credentials import errors_without, with_credentials
@@ -91,15 +92,14 @@ class ChunksFlow(Flow[..., Result]):
         arguments = {k: v.result() if isinstance(v, PrefectFuture) else v for k, v in given.items()}
         if isinstance(arguments["source"], Iterator):  # A retry would find it empty.
             arguments["source"] = parameters.rows_of(arguments["source"])
-        options = Options(
-            **{name: value for name, value in arguments.items() if name not in ESSENTIALS}
-        )
+        # A wrong option is refused here, before Prefect records a run.
+        Options(**{name: value for name, value in arguments.items() if name not in ESSENTIALS})
         call = _Call(arguments)
         token = _call.set(call)
         try:
             run: Any = super().__call__
             shown, after = parameters.summarise(arguments), [*futures, *(wait_for or ())]
-            with head_start(needs_processes(arguments["transform"], options)), _patience():
+            with head_start(arguments["transform"], arguments), _patience():
                 result: Result = run(**shown, return_state=return_state, wait_for=after or None)
             return result
         except ChunksError as error:
@@ -111,6 +111,13 @@ class ChunksFlow(Flow[..., Result]):
             return call.result
         finally:
             _call.reset(token)
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect would import FastAPI for this, which takes as long as a small job."""
+        shown: dict[str, Any] = to_jsonable_python(
+            parameters, fallback=lambda value: f"<{type(value).__name__}>"
+        )
+        return shown
 
     def with_options(self, **options: Any) -> Self:
         changed: Any = super().with_options(**options)

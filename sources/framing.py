@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from msgspec.structs import replace
 
 from prefect_chunks.sources.model import LARGEST_RECORD, Cut, Input, Piece
 from prefect_chunks.sources.records import Records
@@ -88,7 +89,9 @@ def _line_ends(data: Any) -> Any:
 
 def count_lines(data: bytes, start: int, end: int) -> int:
     mark = NEWLINE if NEWLINE in data or data.find(b"\r", 0, -1) < 0 else ord("\r")
-    return int(np.count_nonzero(octets(data)[start:end] == mark))
+    array = octets(data)[start:end]
+    windows = range(0, len(array), _WINDOW)
+    return sum(int(np.count_nonzero(array[at : at + _WINDOW] == mark)) for at in windows)
 
 
 def split_at(data: bytes, separators: Any, final: bool) -> Spans:
@@ -128,11 +131,11 @@ def blocks(source: Input, frame: Frame, start: int = 0, unit: str = "line") -> I
     """The file from `start` on, in blocks of whole records. Messages count in `unit`."""
     with source.open() as file:
         above = file.read(start)
-        data, offset, lines, final = b"", start, count_lines(above, 0, start), False
+        left, offset, lines, final = 0, start, count_lines(above, 0, start), False
         while not final:
-            wanted = max(_BLOCK, min(len(data), LARGEST_RECORD + _BLOCK - len(data)))
-            size = len(data) + wanted
-            data += file.read(wanted)
+            size = left + max(_BLOCK, min(left, LARGEST_RECORD + _BLOCK - left))
+            file.seek(offset)  # Reading a record's start again costs less than joining bytes.
+            data = file.read(size)
             final = len(data) < size
             if not offset and unit == "line" and data.startswith(codecs.BOM_UTF8):
                 data, offset = data[len(codecs.BOM_UTF8) :], len(codecs.BOM_UTF8)
@@ -147,7 +150,7 @@ def blocks(source: Input, frame: Frame, start: int = 0, unit: str = "line") -> I
             if spans.used or final:
                 yield Block(data, spans, offset, lines)
                 lines += count_lines(data, 0, spans.used)
-                data, offset = data[spans.used :], offset + spans.used
+            left, offset = len(data) - spans.used, offset + spans.used
 
 
 def _require_small(data: bytes, spans: Spans) -> None:
@@ -166,6 +169,7 @@ def too_long(offset: int) -> BrokenError:
 
 def pieces(file: Iterable[Block], cut: Cut) -> Iterator[Piece]:
     """Cut the records of consecutive blocks into pieces."""
+    cut = replace(cut, size=min(cut.size, cut.fine or cut.size))
     start = end = first = rows = step = 0
     hasher, checksum = xxhash.xxh3_128(), ""
     for data, (starts, stops, used), offset, lines in file:

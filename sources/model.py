@@ -98,6 +98,8 @@ class Cut(msgspec.Struct, frozen=True):
     """An exact number of rows, which overrides `size`."""
     align: int = 1
     """Pieces cut by size hold whole batches of this many rows."""
+    fine: int | None = None
+    """A smaller size, for formats that can be read from any record at no extra cost."""
 
     def step(self, size: int, rows: int) -> int:
         """Rows a piece, for an input in which `rows` rows take `size` bytes.
@@ -108,11 +110,6 @@ class Cut(msgspec.Struct, frozen=True):
             return self.rows
         batches = int(self.size / max(size / max(rows, 1), SMALLEST_ROW) / self.align)
         return self.align << max(0, batches.bit_length() - 1)
-
-    def is_full(self, size: int, rows: int, step: int) -> bool:
-        """Whether a piece ends here: after `step` rows, or sooner if rows have grown large."""
-        large = not self.rows and size > 2 * LARGEST_PIECE and rows % self.align == 0
-        return rows >= step or large
 
     def wanted(self, size: int, rows: int, step: int) -> int:
         """How many more rows complete a piece that has `rows` rows in `size` bytes so far."""

@@ -86,7 +86,7 @@ def _columns(source: Input, parquet: pq.ParquetFile) -> str:
 def _cuts(bounds: list[int], cut: Cut, row_size: int) -> list[int]:
     """The rows at which pieces meet: between row groups if it can be, so that each decodes once."""
     step, cuts = cut.step(row_size, 1), [0]
-    between = [] if cut.rows else [bound for bound in bounds if bound % cut.align == 0]
+    between = [] if cut.rows else [b for b in bounds if b % cut.align == 0 or b == bounds[-1]]
     while len(cuts) == 1 or cuts[-1] < bounds[-1]:
         at = cuts[-1]
         near = between[bisect_right(between, at + step // 2) : bisect_right(between, at + 2 * step)]

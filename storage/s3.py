@@ -152,6 +152,7 @@ class _Ranges(io.RawIOBase):
 
     def __init__(self, folder: Folder, name: str, size: int) -> None:
         self._folder, self._name, self._size, self._position = folder, name, size, 0
+        self._start, self._held = 0, memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -164,8 +165,14 @@ class _Ranges(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        end = min(self._size, self._position + len(buffer))
-        data = self._folder.read(self._name, self._position, end)
+        at = self._position - self._start
+        if not 0 <= at < len(self._held):
+            # A reader that keeps going gets ever larger ranges, since each costs a round trip.
+            ahead = min(2 * len(self._held), _READ_BLOCK) if at == len(self._held) else 0
+            end = min(self._size, self._position + max(len(buffer), ahead))
+            self._held = memoryview(self._folder.read(self._name, self._position, end))
+            self._start, at = self._position, 0
+        data = self._held[at : at + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

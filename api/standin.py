@@ -1,0 +1,34 @@
+"""`map_chunks` for a program that has not imported Prefect yet.
+
+That import takes over a second on one core. Put off until the flow is used, it runs while the
+workers start, and a worker that imports the user's module never pays for it.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import wrapt
+
+from prefect_chunks.importing import without_collections
+
+
+class StandIn(wrapt.LazyObjectProxy[Any]):
+    def __init__(self, load: Callable[[], Any]) -> None:
+        super().__init__(load, interface=object)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with without_collections():
+            from prefect_chunks.engine.crew import head_start
+
+        with head_start(args[1] if args[1:] else kwargs.get("transform"), kwargs):
+            return self.__wrapped__(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return copy, (self.__wrapped__,)
+
+    def __copy__(self) -> Any:
+        return copy(self.__wrapped__)
