@@ -160,6 +160,48 @@ def test_an_unclear_file_names_the_place_and_the_option_that_settles_it(
     assert list(read(content, **options)[-1].values()) == last
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["genres", "Action|Comedy", "Drama|War", "Crime|Noir"],
+        ["genres", "Drama", "Action|Comedy", "Drama|War", "Crime|Noir"],
+        ["name", "Smith,John", "Doe,Jane", "Roe,Richard"],
+        ["Customer full name", "Smith,John", "Doe,Jane"],
+        ["Which genres do you like?", "Action;Comedy", "Drama;War"],
+        ["Genres of the film", "Action|Comedy", "Drama|Action"],
+        ["tags", "red;blue", "green;pink"],
+        ["stay", "2024-01-01|2024-01-05", "2024-02-01|2024-02-03"],
+    ],
+    ids=ascii,
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n\n"])
+def test_one_column_whose_values_hold_a_delimiter_never_loses_rows(lines, newline):
+    with pytest.raises(SourceError, match=r"cannot tell.*one column, pass a 'delimiter'"):
+        read(newline.join(lines))
+    assert read(newline.join(lines), delimiter="\t") == [{lines[0]: line} for line in lines[1:]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Staff\nName,Age\nAnn,31\nBo,NA\nCy,40\n",
+        "Staff\nName,Joined\nAnn,2024-01-05\n",
+        "Staff\nname,city\nAnn,Oslo\nBo,Rome\n",
+        "FAQ\nQuestion,Answer\nWhy is that,Because\nHow is that,So\n",
+        'Staff\n"Name","City"\n"Ann","Oslo"\n',
+        "Staff\nName\tCity\nAnn\tOslo\n",
+        "Staff,\nName,City\nAnn,Oslo\n",
+        "Staff\n\nName,City\nAnn,Oslo\n",
+        "Staff by city\nName,City\nAnn,Oslo\n",
+        "Staff 2024\nName,City\nAnn,Oslo\n",
+        "# staff\nName,City\nAnn,Oslo\n",
+    ],
+    ids=ascii,
+)
+def test_a_title_is_skipped_where_anything_shows_that_it_is_one(content):
+    assert read(content) == read(content.partition("\n")[2]) != []
+
+
 def test_a_ragged_row_is_malformed_at_its_line_and_its_neighbours_are_kept(tmp_path):
     path = write(tmp_path / "a.csv", 'a,b\n1,"two\nlines"\n2\n3,x,extra\n4,y\n5,z\n')
     (records,) = records_of(path)

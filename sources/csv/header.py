@@ -18,6 +18,13 @@ _SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', re.IGNORECASE)
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|$)")
 _NUMBER = re.compile(rb"\s*[-+]?[0-9]+([.,][0-9]*)?\s*")
+_FIGURE = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ eETZ]*[%€]?")  # A number, a date or a time.
+_PHRASE = re.compile(r"\S+\s+\S+\s+\S.*", re.DOTALL)
+_NO_IDENTIFIER = re.compile(r".*[^a-z0-9_].*", re.DOTALL)
+_TITLE = re.compile(
+    r"^#|:(\s|$)|\s(19|20)\d\d\b|\s(report|export|summary)\b|\S+\s+\S+\s+\S", re.IGNORECASE
+)
+_COLUMN_NAME = re.compile(r"\bnames?\b|[?)]$", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -159,6 +166,7 @@ def _header_row(sample: _Sample, head: bytes) -> _Row:
         and not _has_gap(rows[index - 1], header, head)
         and (any(numbers) or any(cell.startswith(b" ") for cell in header.cells))
     )
+    doubtful = doubtful or (index and _may_be_one_column(sample, index, head))
     below = rows[min(index + 1, len(rows) - 1)]
     grouped = header.filled < width - 1 == below.filled - 1 and not any(
         map(_NUMBER.fullmatch, below.cells)
@@ -173,6 +181,35 @@ def _header_row(sample: _Sample, head: bytes) -> _Row:
             "if it has one column, pass a 'delimiter' that it does not contain.",
         )
     return header
+
+
+def _may_be_one_column(sample: _Sample, index: int, head: bytes) -> bool:
+    """Whether the first row could as well name one column, whose values hold the delimiter."""
+    rows, (delimiter, quote) = sample.rows, (sample.dialect.delimiter, sample.dialect.quote)
+    gaps = [_has_gap(row, following, head) for row, following in pairwise(rows)]
+    if len(rows[0].cells) > 1 or delimiter == b"\t" or (gaps[index - 1] and not all(gaps)):
+        return False
+    lines = [head[row.start : row.stop] for row in rows[index:]]
+    if quote and any(line.startswith(quote) and quote + delimiter in line for line in lines):
+        return False
+    (title, *_), names, *body = (
+        [cell.decode(errors="replace").strip() for cell in row.cells]
+        for row in [rows[0], *rows[index:]]
+    )
+    full = [cells for cells in body if len(cells) == len(names)]
+    columns = [list(filter(None, column)) for column in zip(*full, strict=True)]
+
+    def stand_out(kind: re.Pattern[str], share: float, fewest: int) -> bool:
+        """Whether a column's values are of a kind that none of the names is."""
+        return not any(map(kind.fullmatch, names)) and any(
+            sum(bool(kind.fullmatch(cell)) for cell in column) >= max(fewest, share * len(column))
+            for column in columns
+        )
+
+    if stand_out(_FIGURE, 0.6, 1) or stand_out(_PHRASE, 1, 2) or stand_out(_NO_IDENTIFIER, 1, 2):
+        return False
+    like_values = len(full) < len(body) or any(set(names) & set(column) for column in columns)
+    return like_values or not _TITLE.search(title) or bool(_COLUMN_NAME.search(title))
 
 
 def _has_gap(row: _Row, following: _Row, head: bytes) -> bool:
