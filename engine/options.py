@@ -88,10 +88,6 @@ class Options:
         self.version = None if self.version in (None, "") else str(self.version)
         parse_rate(self.rate_limit)
 
-    @property
-    def source_options(self) -> dict[str, Any]:
-        return self.source_storage_options or self.storage_options
-
 
 def parse_rate(text: str | None) -> tuple[float, float] | None:
     """`"600/minute"` as calls and seconds."""

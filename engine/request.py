@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from prefect_chunks.engine.options import Options
@@ -13,6 +13,7 @@ from prefect_chunks.engine.transform.steps import Step, resolve
 from prefect_chunks.engine.transform.version import Recipe, recipe_of
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.access import by_options, options_for
 from prefect_chunks.storage.cleanup import SCRATCH
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.features import as_json
@@ -56,7 +57,14 @@ class Request:
 
     @cached_property
     def folder(self) -> Folder:
-        return job_folder(self.output, self.options.storage_options)
+        places = [self.output, self.options.checkpoints]
+        own = options_for(self.output, self.options.storage_options, places, self._paths)
+        return job_folder(self.output, own)
+
+    @property
+    def _paths(self) -> list[Any]:
+        several = isinstance(self.source, list | tuple)
+        return [] if not self.names_files else list(self.source) if several else [self.source]
 
     @property
     def is_export(self) -> bool:
@@ -64,7 +72,7 @@ class Request:
 
     def refuse_foreign_export(self) -> None:
         """Before any call: a file that has no job beside it cannot be ours to replace."""
-        parent, name = open_parent(self.output, self.options.storage_options)
+        parent, name = open_parent(self.output, self.folder.options)
         if self.is_export and parent.stat(name) and not self.folder.stat(MARKER):
             raise UsageError(
                 f"{parent.place(name)} is a file that prefect-chunks did not write. Nothing was "
@@ -132,13 +140,18 @@ class Request:
             open_folder(self.output),
             open_folder(options.checkpoints or self.output),
         ]
-        return list_inputs(
-            self.source,
+        listed = partial(
+            list_inputs,
             format=options.format or None,
             read_options=options.read_options,
-            storage_options=options.source_options,
             exclude=[folder.url for folder in own],
         )
+        if not self.names_files:
+            return listed(self.source)
+        places = [] if options.source_storage_options else [self.output, options.checkpoints]
+        given = options.source_storage_options or options.storage_options
+        runs = by_options(self._paths, given, places)
+        return [found for access, run in runs for found in listed(run, storage_options=access)]
 
     def local_scratch(self, checkpoints: Folder) -> Folder:
         """A local folder for unpacked input and downloads, which the job's next run also cleans."""

@@ -186,7 +186,7 @@ def _finish(
             from prefect_chunks.storage.export import export
 
             lease.confirm()
-            exported = export(job.folder, head, request.output, request.options.storage_options)
+            exported = export(job.folder, head, request.output, job.folder.options)
             if exported.marked:
                 log.info(
                     f"Marked {exported.marked:,} cells that a spreadsheet would run as formulas."
@@ -229,5 +229,5 @@ def _result(record: Record, chunks: list[Saved], version: int | None, published:
         errors=sum(saved.section.errors for saved in chunks),
         calls_reused=record.calls_reused,
         published=published,
-        _access=Access(url, request.options.storage_options, () if version else chunks),
+        _access=Access(url, request.folder.options, () if version else chunks),
     )

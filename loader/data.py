@@ -14,6 +14,7 @@ from prefect_chunks.loader.cache import Cache, Entry, Need
 from prefect_chunks.loader.gather import Rows
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.access import by_options, options_for
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.loading import checked_path
@@ -121,10 +122,17 @@ class Opener:
         self._unify(data)
         return data
 
+    @cached_property
+    def _paths(self) -> list[Url]:
+        return [entry for source in self.sources for entry in _leaves(source) if is_paths(entry)]
+
+    def _folder(self, url: Url) -> Folder:
+        return open_folder(url, options_for(url, self.storage_options, sources=self._paths))
+
     def _kind(self, entry: Any) -> str:
         if not is_paths(entry):
             return "memory"
-        folder = open_folder(entry, self.storage_options)
+        folder = self._folder(entry)
         if folder.is_local and not os.path.isdir(folder.url):
             return "files"
         if folder.url.startswith("http") or folder.url.endswith(EXPORT_SUFFIXES):
@@ -132,13 +140,16 @@ class Opener:
         return "published" if folder.stat(STATE) and folder.sub("_versions").list() else "files"
 
     def _inputs(self, source: Any) -> list[Input]:
-        return list_inputs(
-            source,
+        listed = partial(
+            list_inputs,
             format=self.format,
             read_options=self.read_options,
-            storage_options=self.storage_options,
             exclude=[self.cache.folder.url],
         )
+        if not is_paths(source):
+            return listed(source)
+        runs = by_options(source, self.storage_options, sources=self._paths)
+        return [found for access, run in runs for found in listed(run, storage_options=access)]
 
     def _blocks(self, needs: Sequence[Need], data: Data) -> Iterator[Block]:
         for entry, need in zip(self.cache.entries(needs), needs, strict=True):
@@ -160,7 +171,7 @@ class Opener:
         yield Block(value if is_arrow else convert.table_of_pieces(pieces), source.place)
 
     def _published(self, url: Url, version: int | None, data: Data) -> Iterator[Block]:
-        folder = open_folder(url, self.storage_options)
+        folder = self._folder(url)
         manifest = read_manifest(folder, version)
         files, label = [file.shown for file in manifest.files], str(folder)
         data.contents.append(manifest.fingerprint)

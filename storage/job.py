@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
 from prefect_chunks.storage.lease import LEASE, Lease, hold
@@ -48,11 +49,10 @@ class Job:
         files = _our_files(folder)
         marker = read_cache(folder, MARKER, _Marker) if MARKER in files else None
         job_id = marker.id if marker else digest(str(folder))[:16]
-        place = (
-            open_folder(checkpoints, options).sub(job_id)
-            if checkpoints
-            else folder.sub(CHECKPOINTS)
-        )
+        place = folder.sub(CHECKPOINTS)
+        if checkpoints:
+            own = options_for(checkpoints, options, [folder.url])
+            place = open_folder(checkpoints, own).sub(job_id)
         return cls(
             folder,
             files,

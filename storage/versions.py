@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 import pyarrow as pa
 
+from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import (
     DamageError,
     LeaseLostError,
@@ -90,6 +91,7 @@ class Manifest(msgspec.Struct):
 
 def job_folder(output: Url, options: Mapping[str, Any] | None = None) -> Folder:
     """The folder of the job that has this output. An export's job stands beside the file."""
+    options = options_for(output, options)
     folder = open_folder(output, options)
     if folder.url.lower().endswith(EXPORT_SUFFIXES):
         return open_folder(folder.url + ".chunks", options)

@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.export.receipts import Receipt, Receipts
 from prefect_chunks.storage.export.writers import WRITERS, Tally
@@ -53,6 +54,7 @@ def export(
         UsageError: The target holds a file that this job did not write. Nothing was changed.
         InexactError: The format cannot hold a value. The previous export stays.
     """
+    storage_options = options_for(target, storage_options, [folder.url])
     whole, rows = open_folder(target, storage_options), manifest.total("rows")
     format, sharded = _kind(whole, format, shard_size)
     if sharded:

@@ -1,0 +1,95 @@
+"""Which place gets which storage options. Those for one protocol never reach another."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.folder import Url
+
+_HOP = re.compile(r"(?:^|::)([a-z][a-z0-9+]*)(?=://|::)")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs", "https": "http"}
+_LOCAL = {"", "file", "local", "memory"}
+_AWS_KEYS = {"key", "secret", "profile", "config_kwargs", "s3_additional_kwargs"}
+_AWS_SETTINGS = {"anon", "endpoint_url", "client_kwargs", "requester_pays", "use_ssl"}
+_NOT_LIKE_S3 = {"hf", "http", "gs", "abfs", "github"}
+
+
+def _hops(url: Url) -> list[str]:
+    """The protocols of a URL, which has several if it is chained. The last is the store's."""
+    return _HOP.findall(os.fspath(url)) or [""]
+
+
+def _protocol(url: Url) -> str:
+    name = _hops(url)[-1]
+    return _ALIASES.get(name, name)
+
+
+def _remote(urls: Iterable[Url | None]) -> list[str]:
+    return [p for p in dict.fromkeys(_protocol(url) for url in urls if url) if p not in _LOCAL]
+
+
+def _is_protocol(name: str) -> bool:
+    from fsspec import available_protocols, registry
+
+    return name in registry or name in available_protocols()
+
+
+def _owner(names: set[str], places: list[str], sources: list[str]) -> str | None:
+    """The protocol that options with these names were given for."""
+    if names & _AWS_KEYS:
+        alike = [protocol for protocol in places + sources if protocol not in _NOT_LIKE_S3]
+        return "s3" if "s3" in alike or not alike else alike[0]
+    if places or len(sources) < 2:
+        return next(iter(places + sources), None)
+    if "s3" in sources and names & _AWS_SETTINGS:
+        return "s3"
+    raise UsageError(
+        f"The sources are on {' and '.join(sources)}, and the storage options {sorted(names)} could "
+        f"be for either. Put them under their protocol, as in {{{sources[0]!r}: {{...}}}}."
+    )
+
+
+def options_for(
+    url: Url,
+    options: Mapping[str, Any] | None,
+    places: Sequence[Url | None] = (),
+    sources: Sequence[Url] = (),
+) -> dict[str, Any]:
+    """Those of the options that are meant for `url`.
+
+    Options under a protocol's name are that protocol's, and AWS keys are S3's. Any others are for
+    the first remote one of the job's `places`, or else for its `sources`, or else for `url`.
+    """
+    if not options or not _remote([url]):
+        return {}
+    named = {k: v for k, v in options.items() if isinstance(v, Mapping) and _is_protocol(k)}
+    plain = {k: v for k, v in options.items() if k not in named}
+    protocol, hops = _protocol(url), _hops(url)
+    if plain and _owner(set(plain), _remote(places), _remote([*sources, url])) != protocol:
+        plain = {}
+    if len(hops) > 1:  # fsspec hands each hop the options under its name.
+        return plain | {name: own for name, own in named.items() if name in hops}
+    for name, own in named.items():
+        if _ALIASES.get(name, name) == protocol:
+            plain |= own
+    return plain
+
+
+def by_options(
+    entries: Sequence[Url],
+    options: Mapping[str, Any] | None,
+    places: Sequence[Url | None] = (),
+    sources: Sequence[Url] = (),
+) -> list[tuple[dict[str, Any], list[Url]]]:
+    """Runs of neighbouring sources, each with the options that are meant for it."""
+
+    def own(entry: Url) -> dict[str, Any]:
+        return options_for(entry, options, places, sources or entries)
+
+    remote = [own(entry) for entry in entries if _remote([entry])] or [{}]
+    if all(found == remote[0] for found in remote):  # Local paths take no options.
+        return [(remote[0], list(entries))]
+    return [(found, list(run)) for found, run in groupby(entries, own)]
