@@ -75,7 +75,7 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
     head = job.history.head
     # A refresh that another run published while this one waited is the one that was asked for.
     if options.refresh and not (lease.waited and head and head.generation != seen):
-        generation = job.start_generation(run)
+        generation = job.refreshed_generation(run)
 
     runner: TaskRunner[Any] = context.task_runner
     if options.cluster:
@@ -91,11 +91,11 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
     if (large and not head) or isinstance(crew, ClusterCrew):
         crew.warm_up()
 
-    survey = take_survey(request, job, inputs, generation, scratch, crew.width, crew.spread)
+    survey = take_survey(
+        request, job, inputs, generation, scratch, crew.width, crew.spread, crew.scan
+    )
     survey.refuse_shrinking()
     record.survey, record.reasons = survey, survey.reasons()
-    if survey.plan.memory != survey.last:
-        job.folder.write(PLAN, [seal(survey.plan.memory)])
     prefix = job.checkpoint_prefix(survey.work, lease.token)
     if todo := survey.todo:
         cache = scratch.url if isinstance(crew, Crew) and scratch.is_local else None
@@ -105,6 +105,14 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
         )
         survey.lend(crew.keys, crew.width)
         _announce(record, survey, log)
+
+    # Nothing is recorded until nothing can refuse the run, and a trial binds no later run.
+    if generation != job.generation():
+        job.start_generation(generation, trial=bool(options.limit))
+    if options.limit:
+        survey.plan.memory.recipe = survey.last.recipe
+    if survey.plan.memory != survey.last:
+        job.folder.write(PLAN, [seal(survey.plan.memory)])
 
     with showing_progress(record, log):
         schema = fan_out(record, crew, runner, lease).schema

@@ -18,6 +18,7 @@ from prefect_chunks.storage.versions import STATE, History, kept_names, read_cac
 
 MARKER = "_versions/job.json"
 GENERATION = "generation.json"
+_TRIAL = "trial:"
 CHECKPOINTS = "_checkpoints"
 # The latest computed version when it was written, the transform's version, then the writer.
 CHECKPOINT = re.compile(r"(\d+)-([0-9a-f]{12})-[0-9a-f]{8}-\d+-[0-9a-f]{8}\.(arrow|calls)")
@@ -77,24 +78,27 @@ class Job:
         matches = map(CHECKPOINT.fullmatch, self.pending)
         return any(match and int(match[1]) >= self.computed for match in matches)
 
+    def _started(self) -> str:
+        return (GENERATION in self.pending and read_cache(self.checkpoints, GENERATION, str)) or ""
+
     def generation(self) -> str:
         """The generation that a run continues: an unpublished one, or else the published one."""
-        started = (
-            read_cache(self.checkpoints, GENERATION, str) if GENERATION in self.pending else None
-        )
-        return started or (self.history.head.generation if self.history.head else "")
+        started = self._started()
+        if started and not started.startswith(_TRIAL):
+            return started
+        return self.history.head.generation if self.history.head else ""
 
     def refreshed_generation(self, run: str) -> str:
         """A new generation, unless one is unpublished or this is a retry of the run that made one."""
-        head, current = self.history.head, self.generation()
-        unpublished = current != (head.generation if head else "")
-        return current if unpublished or (head and head.run == run) else secrets.token_hex(8)
+        head, started = self.history.head, self._started().removeprefix(_TRIAL)
+        published = head.generation if head else ""
+        if started and started != published:
+            return started
+        return published if head and head.run == run else secrets.token_hex(8)
 
-    def start_generation(self, run: str) -> str:
-        """Record the `refreshed_generation`, so that any later run continues it."""
-        generation = self.refreshed_generation(run)
-        self.checkpoints.write(GENERATION, [seal(generation)])
-        return generation
+    def start_generation(self, generation: str, trial: bool) -> None:
+        """Record it, so that any later run continues it. Only a refresh continues a trial's."""
+        self.checkpoints.write(GENERATION, [seal(_TRIAL * trial + generation)])
 
     def checkpoint_prefix(self, work: str, token: str) -> str:
         """How the names of one run's checkpoints start."""

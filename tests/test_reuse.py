@@ -3,16 +3,17 @@
 import os
 import random
 import shutil
+import sqlite3
 import uuid
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from jobs import drain, failing, files, note, numbered, squared, squarer, write_jsonl
+from jobs import checkpoints, drain, failing, files, note, numbered, squared, squarer, write_jsonl
 
 from prefect_chunks import map_chunks, plan
 from prefect_chunks.sources import formats
-from prefect_chunks.storage.errors import RunFailedError
+from prefect_chunks.storage.errors import RunFailedError, SourceError, UsageError
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 
@@ -240,6 +241,33 @@ def test_refresh_pays_once_however_it_is_resumed(out, log):
         failing(log)
         assert run(**resumed).calls == 1
     assert (run().calls, run(refresh=True).calls, run().version) == (0, 6, 4)
+
+
+def test_a_refresh_that_is_refused_costs_the_next_run_nothing(tmp_path, out, log):
+    rows, database = numbered(range(6)), sqlite3.connect(":memory:")
+    (tmp_path / "bad.csv").write_text('n\n"1\n')
+    map_chunks(rows, squarer(log), out, workers=0)
+    before = files(out)
+    for source, transform, message in [
+        (rows[:2], squarer(log), "Nothing was changed"),
+        (tmp_path / "bad.csv", squarer(log), "never closes"),
+        (rows, lambda row: {"open": bool(database)}, "cannot be sent"),
+    ]:
+        with pytest.raises((SourceError, UsageError), match=message):
+            map_chunks(source, transform, out, workers=1, refresh=True)
+        forecast = plan(rows, squarer(log), out, workers=0)
+        assert (forecast.calls, forecast.reasons, files(out)) == (0, [], before)
+    database.close()
+
+
+def test_a_trial_of_a_refresh_is_continued_only_by_a_refresh(out, log):
+    def run(**options):
+        return map_chunks(numbered(range(6)), squarer(log), out, workers=0, **options)
+
+    assert (run().calls, run(refresh=True, limit=2).calls) == (6, 2)
+    assert plan(numbered(range(6)), squarer(log), out, workers=0).reasons == []
+    assert (run().calls, run(refresh=True, limit=2).calls, run(refresh=True).calls) == (0, 2, 4)
+    assert (run().calls, checkpoints(out)) == (0, [])
 
 
 def test_the_retry_of_a_refresh_that_published_starts_no_other(out, log):
