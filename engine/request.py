@@ -21,7 +21,7 @@ from prefect_chunks.storage.folder import Folder, open_folder, open_parent
 from prefect_chunks.storage.job import MARKER
 from prefect_chunks.storage.redact import secrets_in
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.versions import job_folder
+from prefect_chunks.storage.versions import GENERATION_PART, job_folder
 
 ASYNC_CONCURRENCY = 16
 
@@ -118,7 +118,7 @@ class Request:
             **self.recipe.arguments,
             **{name: str(getattr(options, name)) for name in batching},
             "version": self.code_version,
-            "the generation (refresh)": generation,
+            GENERATION_PART: generation,
         }
 
     def work(self, generation: str) -> str:

@@ -84,14 +84,12 @@ class Job:
     def generation(self) -> str:
         """The generation that a run continues: an unpublished one, or else the published one."""
         started = self._started()
-        if started and not started.startswith(_TRIAL):
-            return started
-        return self.history.head.generation if self.history.head else ""
+        return started if started and not started.startswith(_TRIAL) else self.history.generation
 
     def refreshed_generation(self, run: str) -> str:
         """A new generation, unless one is unpublished or this is a retry of the run that made one."""
         head, started = self.history.head, self._started().removeprefix(_TRIAL)
-        published = head.generation if head else ""
+        published = self.history.generation
         if started and started != published:
             return started
         return published if head and head.run == run else secrets.token_hex(8)

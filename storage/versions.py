@@ -32,6 +32,8 @@ T = TypeVar("T")
 STATE = "state.json"
 INFO = "dataset_info.json"
 STAMPS = "_versions/stamps.json"
+PLAN = "_versions/plan.json"
+GENERATION_PART = "the generation (refresh)"
 MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
 DATA = re.compile(r"data/(part|cast)-[0-9a-f]{24}\.arrow")
 RECEIPTS = re.compile(r"_versions/export-[0-9a-f]{16}\.json")
@@ -150,6 +152,14 @@ def read_cache(folder: Folder, name: str, kind: type[T]) -> T | None:
     return None
 
 
+def _lost_generation(folder: Folder) -> str | None:
+    """The generation of a version without a manifest. Not every `state.json` has it."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        return str(json.loads(folder.read(STATE))[_OURS]["generation"])
+    plan = read_cache(folder, PLAN, dict[str, Any]) or {}
+    return plan.get("recipe", {}).get(GENERATION_PART)  # type: ignore[no-any-return]
+
+
 @dataclass
 class History:
     """The kept versions of a job, as far as they can be read."""
@@ -159,6 +169,8 @@ class History:
     kept: dict[str, Manifest] = field(default_factory=dict)
     number: int = 0
     """The current version's number, even if its manifest is damaged."""
+    generation: str = ""
+    """The current version's generation, likewise."""
     damage: list[str] = field(default_factory=list)
 
     @classmethod
@@ -180,6 +192,11 @@ class History:
                 history.kept[name] = manifest
             else:
                 history.damage.append(name)
+        head = history.head
+        history.generation = head.generation if head else ""
+        if history.damage and not (head and head.version == history.number):
+            lost = _lost_generation(folder)
+            history.generation = history.generation if lost is None else lost
         return history
 
     @property
@@ -200,6 +217,7 @@ class History:
                 "Finished work is kept. Run again."
             )
         self.state, self.number, self.damage = state, manifest.version, []
+        self.generation = manifest.generation
         self.kept = {name: manifests[name] for name in kept}
 
 
@@ -223,9 +241,9 @@ def _state(manifest: Manifest, kept: list[str]) -> bytes:
         "_format_columns": None,
         "_output_all_columns": False,
     }
-    return _signed(state, kept)
+    return _signed(state, kept, generation=manifest.generation)
 
 
-def _signed(state: dict[str, Any], kept: list[str]) -> bytes:
-    ours = {"format": FORMAT, "kept": kept, "checksum": digest(state, kept)}
+def _signed(state: dict[str, Any], kept: list[str], **hints: str) -> bytes:
+    ours = {"format": FORMAT, "kept": kept, "checksum": digest(state, kept), **hints}
     return json.dumps({**state, _OURS: ours}, indent=1).encode()

@@ -1,7 +1,9 @@
 """Published versions: keeping, pruning, rolling back, and surviving damage."""
 
+import json
 import os
 import shutil
+import uuid
 from pathlib import Path
 
 import datasets
@@ -109,6 +111,27 @@ def test_damage_to_any_record_costs_no_calls(out, log, victim, harm):
     flip(folder, name, 40) if harm == "flip" else folder.delete([name])
     result = publish(range(4), out, log)
     assert (result.calls, datasets.load_from_disk(out).to_list()) == (0, squared(range(4)))
+
+
+@pytest.mark.parametrize(
+    ("keep", "also"), [(2, "the plan"), (1, "the plan"), (2, "the state's hint")]
+)
+def test_losing_the_manifest_of_a_refresh_keeps_the_refreshed_rows(out, keep, also):
+    def run(**options):
+        options |= {"workers": 0, "keep_versions": keep}
+        return map_chunks(range(4), lambda row: {"id": uuid.uuid4().hex}, out, **options)
+
+    run()
+    fresh, folder = run(refresh=True).load().to_list(), open_folder(out)
+    folder.delete([name for name in files(out) if name.startswith("_versions/000002")])
+    if also == "the state's hint":
+        state = json.loads(folder.read("state.json"))
+        del state["_prefect_chunks"]["generation"]
+        folder.write("state.json", [json.dumps(state).encode()])
+    else:
+        folder.delete(["_versions/plan.json"])
+    result = run()
+    assert (result.calls, result.load().to_list()) == (0, fresh)
 
 
 @pytest.mark.parametrize("victim", ["state.json", "_versions/0"])
