@@ -7,8 +7,9 @@ was edited after import, or there is none) the bytecode stands in, so the hash i
 import ast
 import dis
 import linecache
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
@@ -65,6 +66,20 @@ def _parsed(filename: str) -> tuple[ast.Module, list[CodeType], dict[int, list[S
 def module_tree(filename: str) -> ast.Module | None:
     parsed = _parsed(filename)
     return parsed[0] if parsed else None
+
+
+@lru_cache(maxsize=4096)
+def cell_tree(text: str) -> ast.Module:
+    """A notebook cell as IPython records it. For a magic such as `%%time`, the code inside."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+    match tree.body:
+        case [ast.Expr(ast.Call(called, [_, _, ast.Constant(str(inside))]))]:
+            return cell_tree(inside) if ast.unparse(called).endswith("run_cell_magic") else tree
+    return tree
 
 
 def find_source(code: CodeType, exact: bool = True) -> Source | None:
@@ -196,3 +211,23 @@ def chains(node: ast.AST) -> Iterator[tuple[str, ...]]:
     elif not (isinstance(inner, ast.keyword) and is_secret(inner.arg, "")):
         for child in ast.iter_child_nodes(inner):
             yield from chains(child)
+
+
+def environment_reads(
+    nodes: Iterable[ast.AST], namespace: Mapping[str, Any], purpose: object = ""
+) -> Iterator[tuple[str, str]]:
+    """The environment variables that trees read and their values, other than to pass as secrets."""
+    for node in nodes:
+        match node:
+            case ast.Dict(keys, values):
+                for key, value in zip(keys, values, strict=True):
+                    yield from environment_reads([value], namespace, getattr(key, "value", purpose))
+                continue
+            case ast.Subscript(source, key) | ast.Call(source, [key, *_]):
+                called = (getattr(n, "attr", getattr(n, "id", "")) for n in ast.walk(source))
+                name = getattr(key, "value", namespace.get(getattr(key, "id", "")))
+                if isinstance(name, str) and not {"environ", "getenv"}.isdisjoint(called):
+                    text = os.environ.get(name)
+                    yield from [] if text is None or is_secret(purpose, text) else [(name, text)]
+        inner = node.arg if isinstance(node, ast.keyword) else purpose
+        yield from environment_reads(ast.iter_child_nodes(node), namespace, inner)

@@ -11,9 +11,12 @@ import re
 import threading
 import types
 import typing
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,7 @@ from prefect_chunks.storage.errors import InexactError
 from prefect_chunks.storage.redact import (
     MASK,
     environment_secrets,
+    is_secret,
     is_surely_secret,
     secrets_in,
     without_secrets,
@@ -51,6 +55,9 @@ _SHARED_GENERATORS = [getattr(module.random, "__self__", module) for module in (
 _SETTING = re.compile(
     r"model|checkpoint|revision|deployment|engine|prompt|temperature|top_[pk]|base_url|endpoint$"
 )
+# What differs between two objects that were built alike.
+_PASSING_NAME = re.compile(r"(^|_)(time|timestamp|start|started|created|last|at|pid|ident|fd)(_|$)")
+_UUID = re.compile(r"\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b")
 
 
 class _LiveError(Exception):
@@ -160,7 +167,7 @@ class ValueHasher(ABC):
             if before:
                 raise _LiveError from None
             self.live.append(value)
-            return [kind, self.items(_settings(value, 3))]
+            return [kind, self.items(settings_of(value, 3))]
         finally:
             self._in_library = before
 
@@ -215,7 +222,7 @@ def _parts(value: Any) -> Any:
     return None
 
 
-def _settings(value: Any, depth: int) -> dict[str, Any]:
+def settings_of(value: Any, depth: int) -> dict[str, Any]:
     """The attributes of a live object, and of its parts, that say which model or code it runs."""
     if hasattr(type(value), "named_parameters"):  # A PyTorch module that cannot be pickled.
         return {name: plain(weights) for name, weights in value.state_dict().items()}
@@ -226,5 +233,69 @@ def _settings(value: Any, depth: int) -> dict[str, Any]:
         elif name.endswith("base_url"):
             found[name] = str(item)
         elif depth and not callable(item):
-            found |= {f"{name}.{key}": inner for key, inner in _settings(item, depth - 1).items()}
+            found |= {f"{name}.{key}": inner for key, inner in settings_of(item, depth - 1).items()}
     return found
+
+
+def traits_of(value: Any) -> dict[str, Any]:
+    """The plain values near the surface of a live object, without secrets, times and random ids."""
+    found: dict[str, Any] = {}
+    queued = [("", "", value, 0)]
+    for path, name, item, depth in islice(queued, 5000):
+        if type(item) in _SCALARS:
+            passing = _UUID.search(item) if type(item) is str else type(item) is bytes
+            if not (passing or _PASSING_NAME.search(name) or is_secret(name, item)):
+                found[path] = without_secrets(item) if type(item) is str else item
+        elif isinstance(item, os.PathLike):
+            found[path] = os.fspath(item)
+        elif depth < 4 and not isinstance(item, (*_INERT, type, types.ModuleType)):
+            parts = dict(enumerate(item[:100])) if type(item) in (list, tuple) else item
+            parts = parts if type(parts) is dict else getattr(item, "__dict__", {})
+            for key, part in list(islice(parts.items(), 100)):
+                if type(key) is str or type(item) in (list, tuple):
+                    queued.append((f"{path}.{key}", str(key), part, depth + 1))
+    return found
+
+
+@dataclass(eq=False)
+class _Sighting:
+    """A live object as it was when this process first hashed it."""
+
+    get: Callable[[], Any]
+    traits: dict[str, Any]
+    mark: str = ""
+
+
+_sightings: dict[int, _Sighting] = {}
+_rivals: dict[str, list[_Sighting]] = {}
+
+
+def mark_of(value: Any, place: str, explained: bool, take_turns: bool, hasher: ValueHasher) -> str:
+    """What tells a live object from others that had its `place` in the same version before it.
+
+    It is empty for the first one, and for any that looks like the first. Objects that are known
+    to `take_turns` never look alike. Of an `explained` one only text is compared, since the
+    numbers that built it are hashed already and the rest are its counters.
+    """
+    new = _sightings.get(id(value))
+    if new is None or new.get() is not value:
+        new = _Sighting(lambda: value, traits_of(value))
+        try:
+            new.get = weakref.ref(value, functools.partial(_sightings.pop, id(value)))
+        except TypeError:  # It would be kept alive, which is worth it only if it may be replaced.
+            if not take_turns:
+                return ""
+        _sightings[id(value)] = new
+    rivals = _rivals.setdefault(place, [])
+    if new not in rivals:
+        compared = {k: v for k, v in new.traits.items() if type(v) is str or not explained}
+        alike = (
+            old for old in rivals if all(old.traits.get(k, v) == v for k, v in compared.items())
+        )
+        twin = None if take_turns else next(alike, None)
+        if rivals and not new.mark:
+            turn = rivals[-1].mark if take_turns else None
+            new.mark = twin.mark if twin else digest(hasher.items(compared), turn)
+        if not twin or twin.mark != new.mark:
+            rivals.append(new)
+    return new.mark

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from prefect_chunks.engine.transform import syntax
+from prefect_chunks.engine.transform import syntax, writes
 from prefect_chunks.engine.transform.project import Project
 
 _MACHINERY = ("_abc_impl", "_is_protocol", "_make", "_replace", "_asdict")
@@ -43,12 +43,69 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def _modules(project: Project) -> Iterator[dict[str, Any]]:
+    for name, module in sorted(sys.modules.copy().items()):
+        if isinstance(module, ModuleType) and project.owns(name):
+            yield vars(module)
+
+
+def trees_of(namespace: Mapping[str, Any]) -> list[ast.Module]:
+    """A module's source, or the cells that a notebook has run, in order."""
+    if isinstance(cells := namespace.get("_ih"), list):
+        return list(map(syntax.cell_tree, cells))
+    tree = syntax.module_tree(namespace.get("__file__") or "")
+    return [tree] if tree and tree.body else []
+
+
+def elsewhere(variable: Variable, project: Project) -> Iterator[Variable]:
+    """A module's variable under each name that other modules and notebook cells have for it."""
+    home, main = variable.namespace, vars(sys.modules["__main__"])
+    if not isinstance(variable.scope, ast.Module) or variable.name not in home:
+        return
+    value, module = home[variable.name], str(home.get("__name__"))
+    for namespace in _modules(project):
+        if namespace is home and "_ih" not in home:
+            continue
+        items = namespace.copy().items()
+        names = {k for k, v in items if v is value and not isinstance(v, int | float)}
+        holders = {k for k, v in items if type(v) is ModuleType and vars(v) is home}
+        if namespace is main or module.partition(".")[0] in namespace:
+            holders.add(module)
+        names |= {variable.name} if namespace is home else {f"{k}.{variable.name}" for k in holders}
+        for tree in trees_of(namespace) if names else []:
+            yield from (Variable(name, value, tree, namespace) for name in sorted(names))
+
+
+def sites(variable: Variable, project: Project) -> list[Variable]:
+    """The variable in each scope that may have set it up: its own, cells, and other modules."""
+    main, name = vars(sys.modules["__main__"]), variable.name
+    found = [variable] if variable.scope and writes.to(variable.scope, name) else []
+    is_global = name in main and main[name] is variable.namespace.get(name)
+    if "_ih" in main and is_global and not isinstance(variable.scope, syntax.Function):
+        cells = [tree for tree in trees_of(main) if writes.to(tree, name)]
+        found = [v for v in found if v.scope and ast.dump(v.scope) not in map(ast.dump, cells)]
+        for tree in reversed(cells):
+            found.append(dataclasses.replace(variable, scope=tree))
+            if any(w.owner is tree and not w.conditions for w in writes.bindings(tree, name)):
+                break
+    others = (other for other in elsewhere(variable, project) if "." in other.name)
+    return found + [v for v in others if v.scope and writes.bindings(v.scope, v.name)]
+
+
+def running(variable: Variable, project: Project) -> Mapping[str, Any]:
+    """The names in the call that set a closure's variable, if that call is still running."""
+    if isinstance(variable.scope, syntax.Function):
+        for other in names_for([variable.namespace.get(variable.name)], project):
+            if other.scope is variable.scope:
+                return other.namespace
+    return {}
+
+
 def names_for(values: list[Any], project: Project) -> Iterator[Variable]:
     """The variables that hold one of these objects: in the project's modules, then its frames."""
     wanted = set(map(id, values))
-    for name, module in sorted(sys.modules.copy().items()):
-        if isinstance(module, ModuleType) and "__file__" in vars(module) and project.owns(name):
-            namespace = vars(module)
+    for namespace in _modules(project):
+        if "__file__" in namespace:
             yield from (
                 global_variable(namespace, k)
                 for k, v in namespace.copy().items()

@@ -19,15 +19,20 @@ from typing import Any
 from prefect_chunks.engine.transform import syntax, writes
 from prefect_chunks.engine.transform.project import Project
 from prefect_chunks.engine.transform.steps import innermost
-from prefect_chunks.engine.transform.values import ValueHasher
+from prefect_chunks.engine.transform.values import ValueHasher, mark_of, settings_of, traits_of
 from prefect_chunks.engine.transform.variables import (
     Variable,
     closure_of,
     definition,
+    elsewhere,
     global_variable,
     late_imports,
     names_for,
+    running,
+    sites,
+    trees_of,
 )
+from prefect_chunks.storage.redact import is_secret
 from prefect_chunks.storage.sealed import digest
 
 _CODE = (FunctionType, type, ModuleType, type(functools.cache(int)))
@@ -61,6 +66,10 @@ class _Walker(ValueHasher):
         self._labels: dict[Any, str] = {}
         self._reached: set[ast.AST] = set()
         self._maybe_filled: list[tuple[Any, str, Variable, set[ast.AST]]] = []
+        self._globals: dict[str, Variable] = {}
+        self._all_source = True
+        self._live: list[tuple[str, Any, bool, bool]] = []
+        """Each live object: its part, itself, and whether it is explained and takes turns."""
 
     def _add(self, key: Any, label: str, describe: Callable[[], Any], owner: Variable) -> str:
         """Hash one named part of `owner`, once, and return its label."""
@@ -76,7 +85,7 @@ class _Walker(ValueHasher):
         except RecursionError:  # Too deep to walk, so it counts like a live object.
             content, self.live = type(owner.value).__name__, [owner.value]
         live, self.live = self.live, outer
-        self.parts[unique] = digest(content, self._builder(owner, live) if live else None)
+        self.parts[unique] = digest(content, self._builder(unique, owner, live) if live else None)
         if owner.module in sys.modules and owner.module != "__main__":
             self.recipe.imported[unique] = self.parts[unique]
             self.recipe.modules.add(owner.module)
@@ -126,6 +135,7 @@ class _Walker(ValueHasher):
         found, labels = syntax.reads(code), set()
         if source:
             self._reached.add(source.node)
+        self._all_source &= source is not None
         for head, *attributes in [*found.outer, *(c for c in found.local if c[0] in closure)]:
             if head in closure and (head, *attributes) in found.local:
                 scopes = source.scopes[:-1] if source else []
@@ -199,23 +209,76 @@ class _Walker(ValueHasher):
 
     def _count(self, key: Any, label: str, variable: Variable) -> str:
         name = variable.name if key == "root" else label
-        return self._add((key, label), label, lambda: self.value(variable.value, name), variable)
+        part = self._add((key, label), label, lambda: self.value(variable.value, name), variable)
+        if isinstance(variable.scope, ast.Module) and label == variable.name:
+            self._globals[part] = variable
+        return part
 
-    def _builder(self, variable: Variable, live: list[Any]) -> Any:
+    def _builder(self, part: str, variable: Variable, live: list[Any]) -> Any:
         """The code that built the live objects in a variable, and what that code reads."""
-        nodes = writes.builders(variable.scope, variable.name) if variable.scope else []
-        others = names_for([variable.value, *live], self.project)
-        while not nodes and (other := next(others, None)):
-            variable, nodes = other, writes.builders(other.scope, other.name) if other.scope else []
-        read, unknown = [], not nodes
-        for head, *attributes in dict.fromkeys(c for node in nodes for c in syntax.chains(node)):
-            if head != variable.name and head in variable.namespace:
-                used = dataclasses.replace(variable, name=head, value=variable.namespace[head])
-                read.append(self._read(variable.scope, used, attributes))
-            elif head != variable.name and not hasattr(builtins, head):
-                unknown = True  # Such as a parameter of the function that built it.
+        found, others = (
+            sites(variable, self.project),
+            names_for([variable.value, *live], self.project),
+        )
+        while not found and (other := next(others, None)):
+            found = sites(other, self.project)
+        shown = [v for value in live for v in settings_of(value, 3).values()]
+        shown += vars(variable.value).values() if self._is_record(variable.value) else []
+        texts = {text.rstrip("/") for text in shown if isinstance(text, str)}
+
+        def is_news(name: str, value: Any) -> bool:
+            """Whether it is neither a secret, nor a library, nor among the hashed attributes."""
+            if isinstance(value, _CODE):
+                return self.project.owns(getattr(value, "__module__", None) or value.__name__)
+            return not (
+                is_secret(name, value) or (type(value) is str and value.rstrip("/") in texts)
+            )
+
+        read: list[Any] = []
+        nodes, bindings, unknown, before = [], [], not found, set(self._reached)
+        for site in found:
+            assert site.scope
+            nodes += (own := writes.builders(site.scope, site.name))
+            bindings += writes.bindings(site.scope, site.name)
+            local = running(site, self.project)
+            for head, *attributes in dict.fromkeys(c for n in own for c in syntax.chains(n)):
+                names = site.namespace
+                if head in local and (head not in names or names[head] is not local[head]):
+                    value = functools.reduce(_attribute, attributes, local[head])
+                    names = local if is_news([head, *attributes][-1], value) else names
+                if head != site.name and head in names:
+                    used = dataclasses.replace(site, name=head, value=names[head], namespace=names)
+                    read.append(self._read(site.scope, used, attributes))
+                elif head != site.name and head not in local and not hasattr(builtins, head):
+                    unknown = True  # Such as a parameter of a function that has returned.
+        traits = [traits_of(value) for value in live]
+        inputs = self._inputs([*nodes, *self._reached - before], variable, traits, unknown)
+        read += sorted([name, self.value(text)] for name, text in inputs if is_news(name, text))
         self.recipe.unexplained += [type(value).__name__ for value in live if unknown]
+        unseen = not found and not trees_of(vars(sys.modules["__main__"])) and bool(variable.name)
+        for value, own_traits in zip(live, traits, strict=True):
+            turns = writes.take_turns(bindings) or (unseen and not any(own_traits.values()))
+            self._live.append((part, value, not unknown, turns))
         return [syntax.normal(nodes), read]
+
+    def _inputs(
+        self, builders: list[ast.AST], variable: Variable, traits: list[Any], unknown: bool
+    ) -> set[tuple[str, str]]:
+        """The environment variables and program arguments that live objects were built from.
+
+        Those are what the builders read, and what other code reads if an object holds its text.
+        """
+        around = [*builders, *self._reached]
+        if unknown:
+            around += [*trees_of(variable.namespace), *trees_of(vars(sys.modules["__main__"]))]
+        held = {text for found in traits for text in found.values() if type(text) is str} - {""}
+        inputs = {*syntax.environment_reads(builders, variable.namespace)}
+        inputs |= {e for e in syntax.environment_reads(around, variable.namespace) if e[1] in held}
+        parses = (getattr(n, "attr", "") for node in around for n in ast.walk(node))
+        if unknown or not {"parse_args", "parse_known_args"}.isdisjoint(parses):
+            words = {text for word in sys.argv[1:] for text in (word, word.partition("=")[2])}
+            inputs |= {("", text) for text in words & held}
+        return inputs
 
     def _namespace(self, namespace: dict[str, Any]) -> None:
         """Count all of a module, because which of its names are used cannot be told."""
@@ -228,10 +291,51 @@ class _Walker(ValueHasher):
         for label, variable in roots.items():
             self._count("root", label, variable)
         # A variable that starts empty counts, unless only the code that was reached fills it.
-        while late := [entry for entry in self._maybe_filled if not entry[3] <= self._reached]:
-            self._maybe_filled = [e for e in self._maybe_filled if e[3] <= self._reached]
-            for key, label, variable, _ in late:
-                self._count(key, label, variable)
+        while late := [n for n, e in enumerate(self._maybe_filled) if self._others_fill(*e[2:])]:
+            entries = self._maybe_filled
+            self._maybe_filled = [entry for n, entry in enumerate(entries) if n not in late]
+            for n in late:
+                self._count(*entries[n][:3])
+        if self._all_source:
+            self._reset_tallies()
+
+    def _reset_tallies(self) -> None:
+        """Count another module's log or counter that is never read as it started."""
+        attributes = {getattr(n, "attr", "") for node in self._reached for n in ast.walk(node)}
+        for part, variable in list(self._globals.items()):
+            scope, name, value = variable.scope, variable.name, variable.value
+            plain = name in attributes and isinstance(value, _CONTAINERS)
+            if scope and plain and writes.only_tallied(self._reached, name):
+                first = writes.first_value(scope, name, value)
+                if first is not value:
+                    self._replace(part, digest(self.value(first, name), None))
+
+    def _others_fill(self, variable: Variable, fillers: set[ast.AST]) -> bool:
+        if not fillers <= self._reached:
+            return True
+        # A notebook's history has its own copies of the functions that were reached.
+        reached = {getattr(node, "name", "<lambda>") for node in self._reached}
+        return isinstance(variable.value, _CONTAINERS) and any(
+            not writes.empties(write.node, variable.value)
+            for other in (elsewhere(variable, self.project) if variable.value else ())
+            for write in (writes.to(other.scope, other.name) if other.scope else ())
+            if write.owner is other.scope or getattr(write.owner, "name", "<lambda>") not in reached
+        )
+
+    def _replace(self, part: str, known: str) -> None:
+        if self.recipe.imported.get(part) == self.parts[part]:
+            self.recipe.imported[part] = known
+        self.parts[part] = known
+
+    def mark_replaced(self, version: str) -> None:
+        """Tell each live object from a different one that had this version in this process."""
+        for n, (part, value, explained, turns) in enumerate(self._live):
+            if mark := mark_of(value, digest(version, part, n), explained, turns, self):
+                self._replace(part, digest(self.parts[part], mark))
+
+
+def _attribute(value: Any, name: str) -> Any:
+    return getattr(value, "__dict__", {}).get(name, value)
 
 
 def recipe_of(functions: Sequence[Any], arguments: Mapping[str, Any]) -> Recipe:
@@ -244,10 +348,14 @@ def recipe_of(functions: Sequence[Any], arguments: Mapping[str, Any]) -> Recipe:
     )
     steps = {name: Variable("", f, None, {}) for name, f in zip(names, functions, strict=True)}
     given = {f"fn_kwargs[{n!r}]": Variable(n, arguments[n], None, {}) for n in sorted(arguments)}
-    _Walker(project, recipe, recipe.code).walk(steps)
+    code, keywords = (_Walker(project, recipe, parts) for parts in (recipe.code, recipe.arguments))
+    code.walk(steps)
     imported = dict(recipe.imported)
-    _Walker(project, recipe, recipe.arguments).walk(given)
+    keywords.walk(given)
+    version = digest(recipe.code, recipe.arguments)
+    keywords.mark_replaced(version)
     recipe.imported = imported
+    code.mark_replaced(version)
     return recipe
 
 

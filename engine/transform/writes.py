@@ -1,7 +1,9 @@
 """Where a syntax tree sets or fills a variable."""
 
 import ast
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,10 +20,16 @@ class Write(NamedTuple):
     conditions: list[ast.AST]
 
 
-def _root_name(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
+def _path(node: ast.AST) -> list[str]:
+    """The names in `a.b[0].c`, with an empty one for each subscript."""
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return [*_path(node.value), getattr(node, "attr", "")]
+    return [getattr(node, "id", "")]
+
+
+def _is_within(node: ast.AST, name: str) -> bool:
+    """Whether a node is the variable or a part of it. Its name may be dotted."""
+    return _path(node)[: name.count(".") + 1] == name.split(".")
 
 
 def _targets(node: ast.AST) -> list[ast.expr]:
@@ -60,10 +68,34 @@ def to(scope: ast.AST, name: str) -> list[Write]:
         write
         for write, shared in _walk(scope, name)
         if any(
-            _root_name(t) == name and (shared or not isinstance(t, ast.Name))
+            _is_within(t, name) and (shared or not isinstance(t, ast.Name))
             for t in _targets(write.node)
         )
     ]
+
+
+def bindings(scope: ast.AST, name: str) -> list[Write]:
+    """The nodes that give the variable a new value, which is not made from its old one."""
+    return [
+        write
+        for write in to(scope, name)
+        if name.split(".") in map(_path, _targets(write.node))
+        if not isinstance(write.node, ast.AugAssign)
+        if not any(
+            _is_within(n, name) and isinstance(getattr(n, "ctx", None), ast.Load)
+            for n in ast.walk(_head(write.node) if isinstance(write.node, ast.For) else write.node)
+        )
+    ]
+
+
+def take_turns(found: list[Write]) -> bool:
+    """Whether these bindings give a variable several objects, with nothing to tell which it has."""
+    built = {
+        ast.dump(write.node)
+        for write in found
+        if not write.conditions and not isinstance(getattr(write.node, "value", 0), ast.Constant)
+    }
+    return len(built) > 1 or any(isinstance(write.node, ast.For) for write in found)
 
 
 def attributes(scope: ast.AST, name: str) -> list[str]:
@@ -81,6 +113,10 @@ def attributes(scope: ast.AST, name: str) -> list[str]:
     ]
 
 
+def _head(node: ast.AST) -> ast.AST:
+    return getattr(node, "context_expr", getattr(node, "iter", node))
+
+
 def builders(scope: ast.AST, name: str) -> list[ast.AST]:
     """What sets up the variable: its assignments with their conditions, and bare calls beside them."""
     found = to(scope, name)
@@ -89,12 +125,9 @@ def builders(scope: ast.AST, name: str) -> list[ast.AST]:
         node
         for (node, owner, _), _ in _walk(scope, name)
         if owner in owners and isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-        if _root_name(node.value.func) == name and not ast.unparse(node).endswith("close()")
+        if _is_within(node.value.func, name) and not ast.unparse(node).endswith("close()")
     ]
-    heads = [
-        getattr(write.node, "context_expr", getattr(write.node, "iter", write.node))
-        for write in found
-    ]
+    heads = [_head(write.node) for write in found]
     return [*heads, *(test for write in found for test in write.conditions), *calls]
 
 
@@ -105,7 +138,44 @@ def only_writes(function: Function, name: str) -> bool:
     statements = [
         n.value if isinstance(n, ast.Expr) else n for n in nodes if isinstance(n, ast.stmt)
     ]
-    return 0 < uses == sum(_root_name(t) == name for node in statements for t in _targets(node))
+    return 0 < uses == sum(_is_within(t, name) for node in statements for t in _targets(node))
+
+
+def only_tallied(functions: Iterable[ast.AST], name: str) -> bool:
+    """Whether the functions add to `module.name`, and never read it or pass the module on."""
+    nodes = [node for function in functions for node in ast.walk(function)]
+    statements = [
+        n.value if isinstance(n, ast.Expr) else n for n in nodes if isinstance(n, ast.stmt)
+    ]
+    paths = [path for n in statements for path in map(_path, _targets(n)) if name in path[1:]]
+    modules = {path[path.index(name, 1) - 1] for path in paths}
+    bases = {n.value for n in nodes if isinstance(n, ast.Attribute)}
+    uses = sum(
+        _path(n)[-1] == name or (_path(n)[-1] in modules and n not in bases)
+        for n in nodes
+        if isinstance(n, ast.Name | ast.Attribute)
+    )
+    return 0 < uses == len(paths)
+
+
+def first_value(scope: ast.AST, name: str, value: Any) -> Any:
+    """What a container or a number started as, if the scope spells that out. Otherwise `value`."""
+    starts = [write.node for write in to(scope, name) if write.owner is scope]
+    if len(starts) == 1 and (written := getattr(starts[0], "value", None)):
+        if hasattr(value, "clear") and empties(starts[0], value):
+            (value := copy.copy(value)).clear()
+            return value
+        target = _targets(starts[0])
+        with suppress(ValueError, TypeError, IndexError):
+            first = ast.literal_eval(written)
+            return first[[*map(_path, target)].index([name])] if len(target) > 1 else first
+    return value
+
+
+def empties(node: ast.AST, value: Any) -> bool:
+    """Whether a node assigns an empty container or zero to a whole variable."""
+    whole = all(isinstance(target, ast.Name | ast.Attribute) for target in _targets(node))
+    return whole and _is_empty(getattr(node, "value", None), value)
 
 
 def fillers(scope: ast.AST, name: str, value: Any) -> set[ast.AST]:
