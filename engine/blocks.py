@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 import xxhash
 
 from prefect_chunks.engine.options import Options
-from prefect_chunks.engine.planning import Chunk, Stretch
+from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.transform.arguments import batch_of_rows, batch_of_table
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row, pickled
 from prefect_chunks.storage.arrays import table_from_rows
+from prefect_chunks.storage.parallel import ahead
 
 _BLOCK_ROWS = 1000
 _BLOCK_BYTES = 4 << 20
@@ -68,8 +70,16 @@ class Span:
         return batch_of_rows(cache(partial(self._good_rows, fresh)), self.records.as_table())
 
 
-def _read(stretch: Stretch) -> Records:
-    read = [formats.read(source, piece) for source, piece in stretch.pieces]
+def _each_read(chunk: Chunk) -> Iterator[Records]:
+    """The records of each stretch. Remote pieces are fetched while earlier ones are worked on."""
+    pieces = [pair for stretch in chunk.stretches for pair in stretch.pieces]
+    readers = max((source.folder.readers for source, _ in pieces[1:] if source.folder), default=0)
+    every = ahead(lambda pair: formats.read(*pair), pieces, readers)
+    for stretch in chunk.stretches:
+        yield _together(list(islice(every, len(stretch.pieces))))
+
+
+def _together(read: list[Records]) -> Records:
     if len(read) == 1:
         return read[0]
     rows = [row for document in read for row in document.rows()]
@@ -79,8 +89,7 @@ def _read(stretch: Stretch) -> Records:
 def blocks(chunk: Chunk, options: Options) -> Iterator[list[Span]]:
     block: list[Span] = []
     first = rows = size = 0
-    for stretch in chunk.stretches:
-        records = _read(stretch)
+    for stretch, records in zip(chunk.stretches, _each_read(chunk), strict=True):
         count = min(len(records), chunk.rows - first)
         row_size = max(1, stretch.size // max(1, stretch.rows))
         most = max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // row_size))

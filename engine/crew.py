@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prefect_chunks.engine.board import Board
@@ -18,11 +19,13 @@ from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.engine.transform.drift import watching_drift
 from prefect_chunks.engine.transform.steps import Step
-from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.errors import SourceError, UsageError
+from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.redact import redact
 
 _GRACE = 2.0  # How long calls in flight may take to finish and be saved, once a run is stopped.
 _MOST_SPARE = 2
+_FEWEST_FOR_WORKERS = 3
 _MOST_STORING = 16  # Chunks that may wait for their checkpoints to be written while others run.
 
 
@@ -33,6 +36,10 @@ def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Sequence
         return list(threads.map(function, items))
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+def _apply(_station: None, function: Callable[[Any], Any], item: Any) -> Any:
+    return function(item)
 
 
 def share(total: int | None, parts: int, index: int) -> int | None:
@@ -83,6 +90,18 @@ class Crew:
     def warm_up(self) -> None:
         """Let all workers import their libraries while a large input is being planned."""
         self._pool.resize(self.width)
+
+    def scan(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Sequence[Any]:
+        """A `Spread` over the workers, for large items of work that would hold the GIL."""
+        every = list(items)
+        if self.width == 1 or len(every) < _FEWEST_FOR_WORKERS:
+            return in_threads(function, every)
+        self._pool.resize(min(self.width, len(every)))
+        try:
+            run = partial(self._pool.run, _apply, function)
+            return list(ahead(run, every, 4 * self.width))
+        except WorkerDiedError as error:
+            raise SourceError(f"Reading the source failed: {error}. No call was made.") from None
 
     def start(self, setup: Setup, chunks: int) -> None:
         """Get ready to do this many chunks."""

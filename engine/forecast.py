@@ -42,7 +42,7 @@ def plan(source: Any, transform: Any, output: Url, **options: Any) -> Forecast:
     with tempfile.TemporaryDirectory() as scratch:
         width = max(1, request.workers())
         survey = take_survey(
-            request, job, inputs, generation, open_folder(scratch), width, in_threads
+            request, job, inputs, generation, open_folder(scratch), width, in_threads, in_threads
         )
         survey.lend(lambda chunks: [call_keys(chunk, settings) for chunk in chunks], 1)
     try:

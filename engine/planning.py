@@ -14,16 +14,17 @@ import msgspec
 
 from prefect_chunks.engine.options import Options
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.model import LARGEST_PIECE, SMALLEST_ROW, Cut, Input, Piece
+from prefect_chunks.sources.model import SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.inventory import Spread
+from prefect_chunks.storage.parallel import ahead, lots_of
 from prefect_chunks.storage.sealed import digest
 
 _FEWEST_CHUNKS = 8  # A task costs the Prefect server tens of milliseconds, so chunks are few.
 _LARGEST_CHUNK = 64 << 20
 _SMALLEST_TAIL = 16 << 20
 _FINE_PIECE = 8 << 20  # A worker reads each into the memory that held the one before.
-_FILES_A_SCAN = 200
+_BYTES_A_SCAN, _FILES_A_SCAN = 16 << 20, 200  # Worth handing to another process or machine.
 Groups = dict[str, tuple[int, str]]
 """By the content of a group's first member: how many members it had, and its own content."""
 
@@ -109,7 +110,7 @@ def make_plan(
     known = last if cut == last.cut else Memory(batches=last.batches)
     unknown = [source for source in inputs if source.identity not in known.pieces]
     scan = partial(_scan, cut, scratch)
-    lots = list(_lots(unknown))
+    lots = list(lots_of(unknown, lambda source: source.size, _BYTES_A_SCAN, _FILES_A_SCAN))
     in_memory = any(source.value is not None for source in unknown)
     scanned = chain.from_iterable(map(scan, lots) if in_memory else spread(scan, lots))
     found = dict(zip(map(id, unknown), scanned, strict=True))
@@ -158,24 +159,12 @@ def _choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: C
     return Cut(size, None, align, _FINE_PIECE)
 
 
-def _lots(inputs: Sequence[Input]) -> Iterator[list[Input]]:
-    """The inputs in lots worth handing to another thread or machine."""
-    most = max(1, min(_FILES_A_SCAN, len(inputs) // 32))
-    lot: list[Input] = []
-    size = 0
-    for source in inputs:
-        lot.append(source)
-        size += source.size
-        if len(lot) >= most or size >= LARGEST_PIECE:
-            yield lot
-            lot, size = [], 0
-    if lot:
-        yield lot
-
-
 def _scan(cut: Cut, scratch: Folder, lot: list[Input]) -> list[tuple[Input, list[Piece]]]:
-    unpacked = [formats.unpack(source, cut, scratch) for source in lot]
-    return [(source, formats.scan(source, cut)) for source in unpacked]
+    def scanned(source: Input) -> tuple[Input, list[Piece]]:
+        unpacked = formats.unpack(source, cut, scratch)
+        return unpacked, formats.scan(unpacked, cut)
+
+    return list(ahead(scanned, lot, lot[0].folder.readers if lot[0].folder else 0))
 
 
 def _joined(members: list[Stretch], content: str) -> Stretch:

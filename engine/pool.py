@@ -189,7 +189,8 @@ class Pool:
         for at, worker in sorted(enumerate(self._workers), key=lambda pair: len(pair[1].busy)):
             if worker.ended and not self._closed:
                 self._workers[at] = self._hire()
-                self._install(at)
+                if self._installs:
+                    self._install(at)
                 return self._workers[at]
             has_room = not worker.pending if alone else len(worker.busy) < self._most
             if has_room and worker.sole not in worker.pending:

@@ -9,9 +9,8 @@ import numpy as np
 
 from prefect_chunks.engine.results import CALL, Ledger
 from prefect_chunks.storage.errors import DamageError
+from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import Saved
-
-_READ_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,7 @@ def _calls(saved: Saved) -> Any:
 
 
 def _ledgers(holders: Sequence[Saved]) -> Iterator[Any]:
-    for start in range(0, len(holders), _READ_AHEAD):
-        some = holders[start : start + _READ_AHEAD]
-        yield from (
-            map(_calls, some) if some[0].folder.is_local else some[0].folder.each(_calls, some)
-        )
+    return ahead(_calls, holders, max((saved.folder.readers for saved in holders), default=0))
 
 
 class Index:

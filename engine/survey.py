@@ -1,13 +1,17 @@
 """What is left to do: which chunks are finished, and which calls the others can borrow."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+
+import msgspec
 
 from prefect_chunks.engine.chunk import Order
 from prefect_chunks.engine.planning import Chunk, Memory, Plan, make_plan
 from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.reuse import Index, Loan
 from prefect_chunks.engine.transform.version import changes
+from prefect_chunks.sources.csv import Layout
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.cleanup import PLAN
 from prefect_chunks.storage.errors import SourceError
@@ -20,6 +24,7 @@ from prefect_chunks.storage.versions import read_cache
 
 _MOST_CHANGES_NAMED = 8
 _CODE = "code: "
+_COLUMNS = "columns: "
 
 
 @dataclass(repr=False)
@@ -77,6 +82,7 @@ class Survey:
         if last:
             hashed = all(any(key.startswith(_CODE) for key in parts) for parts in (last, now))
             reasons += changes(_telling(last, hashed), _telling(now, hashed))
+            reasons += _retyped(last, now) if self.todo else ()
         if head and (before := head.total("inputs")) != self.plan.rows:
             reasons.append(f"the input went from {before:,} to {self.plan.rows:,} rows")
         if head and head.total("errors"):
@@ -99,9 +105,36 @@ class Survey:
 
 def _telling(parts: dict[str, str], hashed: bool) -> dict[str, str]:
     """The parts of the code if both runs hashed it, and else just its version."""
+    parts = {key: value for key, value in parts.items() if not key.startswith(_COLUMNS)}
     if hashed:
         return {key.removeprefix(_CODE): value for key, value in parts.items() if key != "version"}
     return {key: value for key, value in parts.items() if not key.startswith(_CODE)}
+
+
+def _column_types(plan: Plan) -> dict[str, str]:
+    """Those of each CSV file, by its name, which unlike its identity outlasts an edit."""
+    pieces = (pair for c in plan.chunks for stretch in c.stretches for pair in stretch.pieces)
+    files = {s.label: piece.details for s, piece in pieces if s.format in ("csv", "tsv")}
+    found = {}
+    for label, details in files.items():
+        layout = msgspec.convert(details, Layout)
+        kinds = (kind.removesuffix("!") for kind in layout.kinds)
+        types = ("float64" if kind in ".," else kind for kind in kinds)
+        found[_COLUMNS + label] = json.dumps(dict(zip(layout.names, types, strict=True)))
+    return found
+
+
+def _retyped(last: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    for key, types in now.items():
+        if key.startswith(_COLUMNS) and last.get(key, types) != types:
+            before = json.loads(last[key])
+            for name, kind in json.loads(types).items():
+                if before.get(name, kind) != kind:
+                    yield (
+                        f"column {name!r} of {key.removeprefix(_COLUMNS)} went from {before[name]} "
+                        f"to {kind}, which changes the file's rows (column_types in read_options "
+                        "fixes a column's type)"
+                    )
 
 
 def take_survey(
@@ -112,13 +145,14 @@ def take_survey(
     scratch: Folder,
     width: int,
     spread: Spread,
+    scan: Spread,
 ) -> Survey:
     """Plan the source for `width` workers, and find the chunks that are finished."""
     options, work = request.options, request.work(generation)
     last = (read_cache(job.folder, PLAN, Memory) if PLAN in job.files else None) or Memory()
-    plan = make_plan(inputs, options, width, last, scratch, spread)
+    plan = make_plan(inputs, options, width, last, scratch, scan)
     code = {} if options.version else {_CODE + k: v for k, v in request.recipe.code.items()}
-    plan.memory.recipe = code | request.parts(generation)
+    plan.memory.recipe = code | request.parts(generation) | _column_types(plan)
     inventory = take_inventory(job, work, spread)
     if options.limit:
         plan.chunks = _first_rows(plan.chunks, options.limit, options.batch_size * options.batched)

@@ -66,6 +66,8 @@ class ClusterCrew:
         futures = [self._runner.submit(prepare_chunks, {"work": work}) for work in jobs]
         return [result for future in futures for result in future.result()]
 
+    scan = spread
+
     def start(self, setup: Setup, chunks: int) -> None:
         request, options, recipe = self.request, self.request.options, self.request.raw_recipe
         rate, concurrency = parse_rate(options.rate_limit), request.concurrency

@@ -1,9 +1,8 @@
 """Any source that the flow reads, as Arrow tables in memory or in the cache."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import pyarrow as pa
 
@@ -13,10 +12,10 @@ from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Malformed, table_of_records
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.parallel import lots_of
 from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.tables import with_ranges
 
-T = TypeVar("T")
 Pieces = Sequence[tuple[Input, Piece]]
 FILE_BYTES = 32 << 20
 _MOST_INPUTS = 1000
@@ -32,21 +31,8 @@ def needs(inputs: Sequence[Input], cache: Cache) -> list[Need]:
             partial(_fill, group, cache),
             all(source.identity for source in group),
         )
-        for group in _groups(inputs, lambda source: source.size)
+        for group in lots_of(inputs, lambda source: source.size, FILE_BYTES, _MOST_INPUTS)
     ]
-
-
-def _groups(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    group: list[T] = []
-    total = 0
-    for item in items:
-        if group and (total + size(item) > FILE_BYTES or len(group) == _MOST_INPUTS):
-            yield group
-            group, total = [], 0
-        group.append(item)
-        total += size(item)
-    if group:
-        yield group
 
 
 def _fill(inputs: Sequence[Input], cache: Cache, scratch: Folder) -> Entry:
@@ -68,7 +54,7 @@ def _fill(inputs: Sequence[Input], cache: Cache, scratch: Folder) -> Entry:
     pieces = [pair for own in found for pair in own]
     names = [
         cache.store(digest(contents(group)), partial(rows, group))
-        for group in _groups(pieces, lambda pair: pair[1].size)
+        for group in lots_of(pieces, lambda pair: pair[1].size, FILE_BYTES, _MOST_INPUTS)
     ]
     return Entry(names, contents(pieces))
 

@@ -209,12 +209,13 @@ class Framed(Records):
         super().__init__(len(spans.starts), line)
         self.data, self.starts, self.stops = data, spans.starts, spans.stops
         self._tables: list[pa.Table | None] = []
+        self._text: Any = None
 
     def slice(self, start: int, stop: int) -> Self:
         part = copy.copy(self)
         part.starts, part.stops = self.starts[start:stop], self.stops[start:stop]
         part.count, part.place = len(part.starts), self._place_from(start)
-        part._tables = []
+        part._tables, part._text = [], None
         return part
 
     def as_table(self) -> pa.Table | None:
@@ -231,6 +232,11 @@ class Framed(Records):
 
     def text(self) -> Any:
         """The records with a newline between them: in most files, bytes that are there already."""
+        if self._text is None:
+            self._text = self._joined()
+        return self._text
+
+    def _joined(self) -> Any:
         gaps = self.stops[:-1]
         if (
             self.count

@@ -33,6 +33,8 @@ class Folder:
     """The operations that jobs need, over fsspec. Local disk and S3 specialise them."""
 
     is_local = False
+    readers = 16
+    """How many threads it pays to read small files with."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         self.url = url

@@ -18,6 +18,7 @@ def final_name(name: str) -> str:
 
 class LocalFolder(Folder):
     is_local = True
+    readers = 0
 
     def list(self, start: str = "") -> dict[str, Stat]:
         with self.attempt("list", ""):

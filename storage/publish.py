@@ -1,10 +1,9 @@
 """From finished chunks to the files of a version, writing as few bytes as possible."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -16,6 +15,7 @@ from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.inventory import Inventory, Spread
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import (
     Content,
     Part,
@@ -32,7 +32,6 @@ from prefect_chunks.storage.versions import INFO, File, Manifest, new_data_name,
 _LARGE = 4 << 20  # A checkpoint of this size is published as it is.
 _JOINED = 32 << 20  # Smaller ones are joined into files of about this size.
 _MOST_SMALL_FILES = 64  # Past this many, the small files of earlier versions are joined too.
-_READ_AHEAD = 16
 
 
 @dataclass
@@ -161,12 +160,8 @@ def _store(folder: Folder, checkpoints: str, schema: pa.Schema, group: list[Save
         folder.copy(first.folder, first.name, name)
         return File(name, Part([first.stored_schema], [first.section]))
 
-    def fetched(start: int) -> Iterable[Content]:
-        some = group[start : start + _READ_AHEAD]
-        restore = partial(restored, schema=schema)
-        return map(restore, some) if first.folder.is_local else folder.each(restore, some)
-
-    contents = chain.from_iterable(map(fetched, range(0, len(group), _READ_AHEAD)))
+    readers = max(saved.folder.readers for saved in group)
+    contents = ahead(partial(restored, schema=schema), group, readers)
     return File(name, write_part(folder, name, schema, contents))
 
 

@@ -18,8 +18,11 @@ from prefect_chunks.sources.records import Columns, Malformed, Records, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
 from prefect_chunks.storage.arrays import table_of
 from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.sealed import checksum
 from prefect_chunks.storage.tables import to_rows
+
+_LARGE, _THREADS = 4 << 20, 2  # Arrow parses without the GIL, while the next block is framed.
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -86,7 +89,7 @@ class Rows(framing.Framed):
                 quoted_strings_can_be_null=False,
             ),
         )
-        return [column.combine_chunks() for column in table]
+        return [column.chunk(0) for column in table.combine_chunks()]
 
     def _table(self, cells: list[pa.Array]) -> pa.Table:
         named = zip(self.layout.names, self.layout.kinds, cells, strict=True)
@@ -161,9 +164,14 @@ def _surveyed(
 ) -> Iterator[framing.Block]:
     """The file's blocks, whose cells are added to the evidence as they pass."""
     asked = _asked_kinds(source, header.names)
-    for block in framing.blocks(source, header.dialect.frame, header.end):
+
+    def parse(block: framing.Block) -> tuple[framing.Block, Rows, list[pa.Array]]:
         rows = Rows(block.data, block.spans, source.place, block.lines, layout)
-        for index, cells in enumerate(rows.cells()[0]):
+        return block, rows, rows.cells()[0]
+
+    blocks = framing.blocks(source, header.dialect.frame, header.end)
+    for block, rows, columns in ahead(parse, blocks, _THREADS if source.size > _LARGE else 0):
+        for index, cells in enumerate(columns):
             if index in asked:
                 _require_kind(rows, cells, index, asked[index])
             else:

@@ -1,0 +1,146 @@
+"""Keeping workers busy: starting them early, and reading and writing beside their calls."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+from jobs import numbered, run, script, squared, squarer, write_jsonl
+from proxy import proxy
+
+from prefect_chunks import map_chunks, plan
+from prefect_chunks.storage.errors import RunFailedError, SourceError
+from prefect_chunks.storage.folder import open_folder
+
+pytestmark = pytest.mark.usefixtures("prefect_server")
+
+
+@pytest.fixture
+def watched(s3_server):
+    with proxy(s3_server) as server:
+        yield server
+
+
+def is_checkpoint(method, path):
+    return method == "PUT" and "_checkpoints" in path and path.endswith(".arrow")
+
+
+def test_prefect_loads_only_when_the_flow_is_used_and_never_in_a_worker(tmp_path, out):
+    (tmp_path / "shared.py").write_text(
+        "import sys\nfrom prefect_chunks import map_chunks\n"
+        "def look(row): return {'prefect': 'prefect' in sys.modules}\n"
+    )
+    code = f"""
+        import copy, gc, sys
+        import cloudpickle
+        from shared import look, map_chunks
+        assert "prefect" not in sys.modules
+        assert map_chunks(range(2), look, {out!r}).load()["prefect"][:] == [False, False]
+        assert gc.isenabled() and not gc.get_freeze_count()
+        from prefect import Flow
+        assert isinstance(map_chunks, Flow)
+        assert map_chunks.with_options(name="other").name == "other"
+        assert copy.copy(map_chunks).name == "map-chunks"
+        assert cloudpickle.loads(cloudpickle.dumps(map_chunks)).name == "map-chunks"
+        print("checked")
+    """
+    assert "checked" in run(script(tmp_path / "main.py", code), cwd=tmp_path).stdout
+
+
+def test_one_worker_goes_on_calling_while_its_checkpoints_upload(bucket, watched, log):
+    four_at_once = threading.Barrier(4, timeout=20)
+
+    def hold(method, path):
+        if is_checkpoint(method, path):
+            four_at_once.wait()
+
+    watched.fault, options = hold, {"endpoint_url": watched.url}
+    result = map_chunks(
+        numbered(range(8)), squarer(log), bucket, chunk_size=1, workers=1, storage_options=options
+    )
+    assert not four_at_once.broken
+    assert result.load().to_list() == squared(range(8))
+
+
+def test_a_chunk_that_was_being_stored_when_another_killed_the_worker_does_not_fail(
+    tmp_path, bucket, watched, log
+):
+    square, uploading, once = squarer(log), tmp_path / "uploading", threading.Semaphore()
+
+    def stall(method, path):
+        if is_checkpoint(method, path) and once.acquire(blocking=False):
+            uploading.touch()
+            time.sleep(1)
+            return "reset"
+
+    def fragile(row):
+        if row["n"] == 1:
+            while not uploading.exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return square(row)
+
+    watched.fault, options = stall, {"endpoint_url": watched.url}
+    with pytest.raises(RunFailedError, match=r"(?s)1 of 3 chunks.*chunk 1 failed.*SIGKILL"):
+        map_chunks(
+            numbered(range(3)), fragile, bucket, chunk_size=1, workers=1, storage_options=options
+        )
+
+
+def test_with_concurrency_a_worker_that_dies_fails_only_the_chunk_that_killed_it(out, log):
+    square = squarer(log)
+
+    def fragile(row):
+        time.sleep(0.2 if row["n"] == 3 else 0.5)
+        if row["n"] == 3:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return square(row)
+
+    job = {"chunk_size": 2, "workers": 1, "concurrency": 8, "version": "1"}
+    with pytest.raises(RunFailedError, match=r"(?s)1 of 4 chunks.*chunk 1 failed.*SIGSEGV"):
+        map_chunks(numbered(range(8)), fragile, out, **job)
+    result = map_chunks(numbered(range(8)), square, out, **job)
+    assert (result.chunks_reused, result.load().to_list()) == (3, squared(range(8)))
+
+
+def test_workers_scan_many_files_in_order_and_name_one_that_is_broken(tmp_path, out, log):
+    source = tmp_path / "in"
+    source.mkdir()
+    for n in range(650):
+        (source / f"{n}.json").write_text(f'[{{"n": {n}}}]')
+    assert map_chunks(source, squarer(log), out, workers=2).load().to_list() == squared(range(650))
+    (source / "500.json").write_text('[{"n": 500')
+    with pytest.raises(SourceError, match=r"500\.json, line 1: the file ends"):
+        map_chunks(source, squarer(log), tmp_path / "other", workers=2)
+
+
+def test_scanning_a_remote_file_takes_few_requests(bucket, watched, out):
+    write_jsonl(f"{bucket}/a.jsonl", [{"text": f"{n:01000}"} for n in range(40_000)])
+    options = {"endpoint_url": watched.url}
+    assert plan(f"{bucket}/a.jsonl", None, out, storage_options=options).rows == 40_000
+    assert sum(method == "GET" for method, _ in watched.requests) < 12
+    with open_folder(bucket).open("a.jsonl") as file:
+        whole = open_folder(bucket).read("a.jsonl")
+        for start, size in [(0, 3 << 20), (3 << 20, 3 << 20), (5 << 20, 9 << 20), (39 << 20, 9**9)]:
+            file.seek(start)
+            assert file.read(size) == whole[start : start + size]
+
+
+def test_an_append_to_a_large_file_redoes_one_chunk_and_one_old_batch(tmp_path, out):
+    source = tmp_path / "a.jsonl"
+
+    def append(numbers):
+        with source.open("a") as file:
+            file.writelines(f'{{"n": {n}, "text": "{n:01000}"}}\n' for n in numbers)
+
+    def square(batch):
+        return {"square": [n * n for n in batch["n"]]}
+
+    job = {"batched": True, "remove_columns": ["text"], "workers": 2}
+    append(range(199_500))
+    first = map_chunks(source, square, out, **job)
+    append(range(199_500, 202_000))
+    second = map_chunks(source, square, out, **job)
+    assert (second.calls, second.chunks_reused) == (3, first.chunks - 1)
+    assert second.load()["square"][:] == [n * n for n in range(202_000)]
