@@ -3,7 +3,7 @@
 #
 #   prefect work-pool create chunks --type process
 #   prefect deploy --all
-#   prefect worker start --pool chunks
+#   PROJECT_DIRECTORY=$PWD prefect worker start --pool chunks
 #
 # Prefect stores and shows parameters in clear, including what its templates expand to. So name a
 # block, as in the comments below, and never write a key here: a run refuses one.

@@ -14,7 +14,7 @@ from prefect_chunks.engine.options import Options, parse_rate
 from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.pool import BystanderError, Pool, WorkerDiedError
 from prefect_chunks.engine.request import Request, worker_count
-from prefect_chunks.engine.shipping import is_importing, pack
+from prefect_chunks.engine.shipping import UnsendableError, send
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.engine.transform.drift import watching_drift
@@ -107,7 +107,7 @@ class Crew:
         """Get ready to do this many chunks."""
         request, options = self.request, self.request.options
 
-        def install(steps: Any, expected: dict[str, str]) -> None:
+        def install(steps: Any, expected: Mapping[str, str]) -> None:
             shares = [share(request.concurrency, self.width, n) for n in range(self.width)]
             rate = parse_rate(options.rate_limit)
             policies = [Policy(own, options.retries, options.timeout, rate) for own in shares]
@@ -116,17 +116,11 @@ class Crew:
 
         self.width = min(self.width, chunks)
         if request.workers():
-            recipe = request.raw_recipe
-            ways: list[Any] = [((), recipe.imported)] * (not is_importing(recipe.modules)) + [
-                (recipe.modules, {})
-            ]
-            problems = []
-            for whole_modules, expected in ways:
-                try:
-                    return install(pack(request.steps, recipe, whole_modules), expected)
-                except Exception as error:
-                    problems.append(redact(str(error), request.secrets))
-            reason = f"The transform cannot be sent to worker processes ({'; '.join(problems)})"
+            try:
+                return send(request.steps, request.raw_recipe, install, importable=True)
+            except UnsendableError as error:
+                problem = redact(str(error), request.secrets)
+            reason = f"The transform cannot be sent to worker processes ({problem})"
             if options.workers:
                 raise UsageError(
                     f"{reason}. Pass workers=0, or use a class that builds such objects in __init__."

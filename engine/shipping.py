@@ -6,7 +6,7 @@ import marshal
 import pickle
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
 
@@ -32,7 +32,32 @@ def _new_lock(name: str) -> Any:
     return next(make for kind, make in _LOCKS.items() if kind.__name__ == name)()
 
 
-def pack(steps: list[Step], recipe: Recipe, whole_modules: Iterable[str]) -> bytes:
+class UnsendableError(Exception):
+    """Says why each way of sending a transform failed."""
+
+
+def send(
+    steps: list[Step],
+    recipe: Recipe,
+    deliver: Callable[[bytes, Mapping[str, str]], None],
+    importable: bool,
+) -> None:
+    """Deliver the steps with the project's code, or for import with the parts that must match.
+
+    Import is tried first where the project is known to be `importable`, and else last.
+    """
+    by_value, by_import = (recipe.modules, {}), ((), recipe.imported)
+    ways: list[Any] = [by_import, by_value] if importable else [by_value, by_import]
+    problems = []
+    for whole_modules, expected in [by_value] if _is_importing(recipe.modules) else ways:
+        try:
+            return deliver(_pack(steps, recipe, whole_modules), expected)
+        except Exception as error:
+            problems.append(str(error))
+    raise UnsendableError("; ".join(problems))
+
+
+def _pack(steps: list[Step], recipe: Recipe, whole_modules: Iterable[str]) -> bytes:
     """The steps as bytes. Code in `whole_modules` travels too, instead of being imported there."""
     with _REGISTRY:
         already = cloudpickle.list_registry_pickle_by_value()
@@ -55,7 +80,7 @@ def unpack(packed: bytes) -> list[Step]:
     return list(steps)
 
 
-def is_importing(modules: Iterable[str]) -> bool:
+def _is_importing(modules: Iterable[str]) -> bool:
     """Whether the run was started by the import of one of these, which a worker would repeat."""
     specs = (getattr(sys.modules[name], "__spec__", None) for name in modules)
     return any(getattr(spec, "_initializing", False) for spec in specs)

@@ -1,6 +1,6 @@
 """The workers of a run on Dask, Ray or any other Prefect task runner. Their scheduler places work."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from prefect_chunks.engine.landing import Landing, Ticket
 from prefect_chunks.engine.options import parse_rate
 from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.request import Request, cores
-from prefect_chunks.engine.shipping import pack
+from prefect_chunks.engine.shipping import UnsendableError, send
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.storage.errors import UsageError
@@ -69,7 +69,7 @@ class ClusterCrew:
     scan = spread
 
     def start(self, setup: Setup, chunks: int) -> None:
-        request, options, recipe = self.request, self.request.options, self.request.raw_recipe
+        request, options = self.request, self.request.options
         rate, concurrency = parse_rate(options.rate_limit), request.concurrency
         self.width = max(
             1, min(self.width, chunks, concurrency or chunks, int(rate[0]) if rate else chunks)
@@ -78,20 +78,19 @@ class ClusterCrew:
         policy = Policy(
             concurrency and concurrency // self.width, options.retries, options.timeout, own_rate
         )
-        problems = []
-        # The project's code travels with the transform if it can, since workers may not have it.
-        for whole_modules, expected in [(recipe.modules, {}), ((), recipe.imported)]:
-            try:
-                steps = pack(request.steps, recipe, whole_modules)
-                self._landing = Landing(self._ticket, setup, steps, expected, policy)
-                self.spread(self._landing.probe, [None])
-                return
-            except Exception as error:
-                problems.append(redact(str(error), request.secrets))
-        raise UsageError(
-            f"The transform cannot be sent to the cluster ({'; '.join(problems)}). No call was made. "
-            "Install your project on the workers, or use a class that builds clients in __init__."
-        )
+
+        def probe(steps: bytes, expected: Mapping[str, str]) -> None:
+            self._landing = Landing(self._ticket, setup, steps, expected, policy)
+            self.spread(self._landing.probe, [None])
+
+        try:
+            send(request.steps, request.raw_recipe, probe, importable=False)
+        except UnsendableError as error:
+            raise UsageError(
+                f"The transform cannot be sent to the cluster ({redact(str(error), request.secrets)})"
+                ". No call was made. Install your project on the workers, or use a class that builds "
+                "clients in __init__."
+            ) from None
 
     def keys(self, chunks: list[Chunk]) -> Sequence[bytes]:
         return self.spread(partial(call_keys, options=self._landing.setup.options), chunks)
