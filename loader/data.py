@@ -1,8 +1,8 @@
 """Opening a loader's sources. Once open, the rows never change, whatever happens to the sources."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
@@ -21,7 +21,7 @@ from prefect_chunks.storage.loading import checked_path
 from prefect_chunks.storage.parts import inspect_part
 from prefect_chunks.storage.schemas import Joiner, read_schema
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.tables import as_table, conform, with_ranges
+from prefect_chunks.storage.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.versions import (
     EXPORT_SUFFIXES,
     STAMPS,
@@ -38,6 +38,8 @@ class Block:
 
     held: Any
     label: str
+    hidden: Collection[str] = ()
+    """Columns that a `Dataset`'s format hides. They are delivered only if they are asked for."""
 
     def table(self) -> pa.Table:
         if not isinstance(self.held, str):
@@ -117,7 +119,7 @@ class Opener:
                     if kind == "published":
                         blocks += self._published(entry, next(wanted, None), data)
                     else:
-                        blocks += self._in_memory(self._inputs(entry)[0], data)
+                        blocks += self._shown(entry, data)
             data.sources.append(blocks)
         self._unify(data)
         return data
@@ -159,6 +161,17 @@ class Opener:
     def _cached(self, inputs: Sequence[Input], data: Data) -> Iterator[Block]:
         return self._blocks(convert.needs(inputs, self.cache), data)
 
+    def _shown(self, value: Any, data: Data) -> list[Block]:
+        """A state names a `Dataset` by all its columns, so hiding some does not invalidate it."""
+        hidden: set[str] = set()
+        if hasattr(value, "select_columns") and hasattr(value, "format"):
+            hidden = set(value.column_names) - set(without_hidden(value).column_names)
+            value = (
+                value.with_format(None) if hidden and value.format["type"] != "custom" else value
+            )
+        blocks = self._in_memory(self._inputs(value)[0], data)
+        return [replace(block, hidden=hidden) for block in blocks]
+
     def _in_memory(self, source: Input, data: Data) -> Iterator[Block]:
         value = source.value
         # A `Dataset` after `shuffle` or `select` may hold its rows in another order than its table.
@@ -197,7 +210,9 @@ class Opener:
         lengths = map(len, tables)
         data.sizes = tuple(sum(next(lengths) for _ in own) for own in data.sources)
         present = list(dict.fromkeys(name for table in tables for name in table.column_names))
-        names = present if self.columns is None else list(self.columns)
+        pairs = zip(blocks, tables, strict=True)
+        shown = {name for b, table in pairs for name in table.column_names if name not in b.hidden}
+        names = [n for n in present if n in shown] if self.columns is None else list(self.columns)
         if not sum(data.sizes) or not present:
             where = blocks[0].label if blocks else "The source"
             raise SourceError(f"{where} holds no rows, so there is nothing to deliver.")

@@ -12,7 +12,7 @@ from prefect_chunks.sources.records import Columns, Parsed, Records, pickled
 from prefect_chunks.storage.arrays import plain, table_from_rows
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.tables import as_table, typed
+from prefect_chunks.storage.tables import as_table, dataset_slice, typed, without_hidden
 
 
 def as_input(value: Any) -> Input:
@@ -20,6 +20,12 @@ def as_input(value: Any) -> Input:
     if isinstance(value, range):
         return Input("memory", repr(value), len(value) * SMALLEST_ROW, value=value)
     if hasattr(value, "with_format") and hasattr(value, "select"):  # A Dataset may exceed memory.
+        if value.format["type"] == "custom":
+            raise SourceError(
+                "The Dataset has a transform from with_transform or set_transform, which would "
+                "not be applied. Pass dataset.with_format(None), and do that work in transform=."
+            )
+        value = without_hidden(value)
         size = value.data.nbytes * len(value) // max(1, value.data.num_rows)
         return Input("memory", place, size, value=value)
     if (table := as_table(value)) is not None:
@@ -60,8 +66,7 @@ def _slice(value: Any, start: int, end: int) -> Any:
         return value[start:end]
     if isinstance(value, pa.Table):
         return value.slice(start, end - start)
-    table = value.with_format("arrow")[start:end]
-    return typed(table.replace_schema_metadata(value.features.arrow_schema.metadata))
+    return dataset_slice(value, start, end)
 
 
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:

@@ -15,6 +15,7 @@ from prefect_chunks.storage.arrays import (
     JSON,
     items_of,
     json_array,
+    table_from_rows,
     table_of,
     to_column,
 )
@@ -260,8 +261,9 @@ def as_table(value: Any) -> pa.Table | None:
         return typed(pa.table(value))
     homes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
     if ("datasets", "Dataset") in homes:
-        table = value.with_format("arrow")[:]
-        return typed(table.replace_schema_metadata(value.features.arrow_schema.metadata))
+        if value.format["type"] == "custom" and len(value):  # Its transform makes the rows.
+            return table_from_rows(list(value))
+        return dataset_slice(without_hidden(value), 0, len(value))
     if ("polars", "DataFrame") in homes:
         return typed(value.to_arrow())
     if ("pandas", "DataFrame") not in homes:
@@ -270,6 +272,19 @@ def as_table(value: Any) -> pa.Table | None:
         value = value.reset_index()
     columns = [_from_series(str(name), series) for name, series in value.items()]
     return typed(table_of(columns, len(value)))
+
+
+def without_hidden(dataset: Any) -> Any:
+    """A `Dataset` with only the columns that its format lets a loop see."""
+    format = dataset.format
+    hidden = [name for name in dataset.column_names if name not in format["columns"]]
+    return dataset if format["output_all_columns"] or not hidden else dataset.remove_columns(hidden)
+
+
+def dataset_slice(dataset: Any, start: int, end: int) -> pa.Table:
+    """Rows of a `Dataset` as they are stored, whatever its format."""
+    table = dataset.with_format("arrow")[start:end]
+    return typed(table.replace_schema_metadata(dataset.features.arrow_schema.metadata))
 
 
 def _from_series(name: str, series: Any) -> tuple[pa.Field, Any]:

@@ -20,8 +20,8 @@ import pytest
 from jobs import note, noted, numbered, run, script, squared, write_jsonl
 from PIL import Image
 
-from prefect_chunks import map_chunks
-from prefect_chunks.storage.errors import RunFailedError, UsageError
+from prefect_chunks import Loader, map_chunks
+from prefect_chunks.storage.errors import RunFailedError, SourceError, UsageError
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 NUMBERS = range(7)
@@ -123,6 +123,38 @@ def test_each_kind_of_transform_gives_the_same_rows_and_is_reused(tmp_path, out,
 def test_rows_in_memory_reach_worker_processes(out, make):
     result = map_chunks(make(numbered(NUMBERS)), in_place, out, chunk_size=4, workers=1)
     assert result.load().to_list() == squared(NUMBERS)
+
+
+def doubled(batch):
+    return {"double": [2 * n for n in batch["n"]]}
+
+
+def test_a_dataset_gives_what_a_loop_over_it_gives_or_is_refused(tmp_path):
+    plain = datasets.Dataset.from_list(squared(NUMBERS))
+    hiding = plain.select([2, 0]).with_format("numpy", columns=["n"])
+    showing = plain.with_format("numpy", columns=["n"], output_all_columns=True)
+
+    def rows(name, source, transform=None, **options):
+        return map_chunks(source, transform, tmp_path / name, workers=0, **options).load().to_list()
+
+    assert rows("hiding", hiding) == numbered([2, 0])
+    assert rows("showing", showing) == squared(NUMBERS)
+    assert rows("returned", range(1), lambda row: hiding) == numbered([2, 0])
+    lazy = plain.with_transform(doubled)
+    assert rows("applied", range(1), lambda batch: lazy, batched=True) == list(lazy)
+    for refusing in (lambda: rows("refused", lazy), lambda: Loader(lazy, 2)):
+        with pytest.raises(SourceError, match=r"with_transform.*with_format\(None\)"):
+            refusing()
+
+
+def test_a_loader_leaves_out_hidden_columns_and_takes_a_state_from_before_they_were_hidden():
+    plain = datasets.Dataset.from_list(squared(NUMBERS))
+    first, hiding = Loader(plain, 4), plain.with_format("numpy", columns=["n"])
+    next(iter(first))
+    second = Loader(hiding, 4)
+    second.load_state_dict(first.state_dict())
+    assert [{k: v.tolist() for k, v in batch.items()} for batch in second] == [{"n": [4, 5, 6]}]
+    assert list(next(iter(Loader(hiding, 4, columns=["square"])))) == ["square"]
 
 
 def test_a_row_can_become_many_or_none(out):
