@@ -189,6 +189,22 @@ def test_unchanged_chunks_are_neither_read_nor_rewritten(tmp_path, out, log, mon
     assert before < set(files(f"{out}/data"))
 
 
+@pytest.mark.parametrize(("cell", "kind"), [("1.5", "float64"), ("NA", "string")])
+def test_a_run_says_that_a_new_value_retyped_a_csv_column(tmp_path, out, log, cell, kind):
+    path, pinned = tmp_path / "in.csv", {"read_options": {"column_types": {"score": kind}}}
+    path.write_text("n,score\n0,7\n1,8\n")
+    map_chunks(path, squarer(log), out, workers=0)
+    map_chunks(path, squarer(log), tmp_path / "pinned", workers=0, **pinned)
+    path.write_text(f"n,score\n0,7\n1,8\n2,{cell}\n")
+    grown = "the input went from 2 to 3 rows"
+    forecast = plan(path, squarer(log), out)
+    assert (forecast.calls, forecast.reasons[1:]) == (3, [grown])
+    assert f"column 'score' of in.csv went from int64 to {kind}" in forecast.reasons[0]
+    assert "column_types" in forecast.reasons[0]
+    forecast = plan(path, squarer(log), tmp_path / "pinned", **pinned)
+    assert (forecast.calls, forecast.reasons) == (1, [grown])
+
+
 def test_an_older_kept_version_is_a_cache_too(out, log):
     for numbers in (range(10), range(4, 10), range(10)):
         drain(log)
