@@ -28,10 +28,10 @@ def merge(inputs: pa.Table, parents: Any, results: Results, remove: Collection[s
     numbers = list(dict.fromkeys(results.calls["shape"][results.calls["rows"] > 0].tolist()))
     if not numbers:
         shape = results.shapes[0] if results.shapes else Shape(())
-        return _merge_alike(inputs, parents, results.table, shape, remove)
+        return merge_alike(inputs, parents, results.table, shape, remove)
     groups = [np.flatnonzero(of_row == number) for number in numbers]
     tables = [
-        _merge_alike(inputs, parents[rows], take(results.table, rows), results.shapes[n], remove)
+        merge_alike(inputs, parents[rows], take(results.table, rows), results.shapes[n], remove)
         for n, rows in zip(numbers, groups, strict=True)
     ]
     return (
@@ -39,9 +39,10 @@ def merge(inputs: pa.Table, parents: Any, results: Results, remove: Collection[s
     )
 
 
-def _merge_alike(
+def merge_alike(
     inputs: pa.Table, parents: Any, returned: pa.Table, shape: Shape, remove: Collection[str]
 ) -> pa.Table:
+    """As `merge`, for rows that were all returned in one shape."""
     given = {field.name: field for field in inputs.schema}
     present = set(returned.column_names)
     made = [name for name in kept_columns(shape, remove) if name in present]

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.merging import NO_PARENT, merge
-from prefect_chunks.engine.results import Results
+from prefect_chunks.engine.merging import NO_PARENT, merge_alike
 from prefect_chunks.engine.transform.arguments import Decoders, batch_of_table, row_argument
 from prefect_chunks.engine.transform.returns import Shape, from_batch_call, from_row_call
 from prefect_chunks.engine.transform.steps import Step
@@ -66,8 +65,7 @@ async def apply_to_batch(
         same = table.num_rows == rows
         parents = np.arange(rows) if same else np.full(table.num_rows, NO_PARENT)
         gone = [] if same else [name for name in remove if name not in shape.columns]
-        results = Results.new([0], [bytes(16)], [table.num_rows], [shape], table)
-        inputs = merge(as_table() if inputs is None else inputs, parents, results, gone)
+        inputs = merge_alike(as_table() if inputs is None else inputs, parents, table, shape, gone)
         argument, rows = batch_of_table(inputs, batch_format), inputs.num_rows
         if not rows:
             break
