@@ -93,6 +93,17 @@ class Survey:
         more = len(reasons) - _MOST_CHANGES_NAMED
         return reasons[:_MOST_CHANGES_NAMED] + [f"{more} more changes"] * (more > 0)
 
+    def without_vain_retries(self, chunks: list[Saved]) -> list[Saved]:
+        """A chunk whose failed rows all failed again is the published one, so nothing has changed."""
+
+        def outcome(saved: Saved) -> tuple[int, int]:
+            return saved.section.calls, saved.section.errors
+
+        published = (s for s in reversed(self.inventory.saved) if s.folder is self.job.folder)
+        old = {saved.section.key: saved for saved in published if saved.section.errors}
+        pairs = ((old.get(new.section.key, new), new) for new in chunks)
+        return [before if outcome(before) == outcome(new) else new for before, new in pairs]
+
     def refuse_shrinking(self) -> None:
         head, options = self.job.history.head, self.request.options
         before = head.total("inputs") if head else 0

@@ -125,7 +125,7 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
     if options.limit:
         return _result(record, chunks, None, False)
 
-    draft = Draft(_without_vain_retries(chunks, survey), schema, options.features, generation, run)
+    draft = Draft(survey.without_vain_retries(chunks), schema, options.features, generation, run)
     published = publish(job, lease, draft, survey.inventory, options.keep_versions, crew.spread)
     _finish(request, job, lease, survey, published, prefix, log)
     return _result(record, chunks, job.history.number, published)
@@ -154,27 +154,6 @@ def _announce(record: Record, survey: Survey, log: Logger) -> None:
         log.warning(
             "timeout interrupts only async calls. Others are awaited and their results kept."
         )
-
-
-def _without_vain_retries(chunks: list[Saved], survey: Survey) -> list[Saved]:
-    """A chunk whose failed rows all failed again is the published one, so nothing has changed."""
-    folder = survey.job.folder
-    old = {
-        s.section.key: s
-        for s in reversed(survey.inventory.saved)
-        if s.section.errors and s.folder is folder
-    }
-
-    def chosen(new: Saved) -> Saved:
-        before = old.get(new.section.key, new)
-        return (
-            before
-            if (before.section.calls, before.section.errors)
-            == (new.section.calls, new.section.errors)
-            else new
-        )
-
-    return list(map(chosen, chunks))
 
 
 def _finish(
