@@ -232,7 +232,6 @@ def test_a_kill_at_any_step_never_mixes_versions_and_the_next_call_repairs_it(tm
     ("name", "options", "message"),
     [
         ("x.xlsx", {}, "Cannot export as 'xlsx'"),
-        ("x.csv", {"format": "parquet"}, r"ends in \.csv"),
         ("x.parquet", {"shard_size": 5}, "needs a folder"),
         ("x", {"shard_size": "lots"}, "'lots'"),
         ("job", {}, "job's own folder"),

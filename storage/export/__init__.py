@@ -42,7 +42,6 @@ def export(
     target: Url,
     storage_options: Mapping[str, Any] | None = None,
     *,
-    format: str | None = None,
     shard_size: int | str | None = None,
 ) -> Exported:
     """Write a version of the job in `folder` to `target`, unless it is there already.
@@ -56,7 +55,7 @@ def export(
     """
     storage_options = options_for(target, storage_options, [folder.url])
     whole, rows = open_folder(target, storage_options), manifest.total("rows")
-    format, sharded = _kind(whole, format, shard_size)
+    format, sharded = _kind(whole, shard_size)
     if sharded:
         if whole.url == folder.url:
             raise UsageError(f"{whole} is the job's own folder. Export to another one.")
@@ -88,18 +87,16 @@ def export(
     return Exported(rows, [place.place(name) for name in names], marked, stale)
 
 
-def _kind(target: Folder, format: str | None, shard_size: int | str | None) -> tuple[str, bool]:
+def _kind(target: Folder, shard_size: int | str | None) -> tuple[str, bool]:
     """The format, and whether the target is a folder of shards."""
     suffix = os.path.splitext(target.url)[1].lower().removeprefix(".")
-    chosen = format or (suffix if suffix in {*WRITERS, *_NOT_A_FOLDER} else "parquet")
+    is_file = suffix in {*WRITERS, *_NOT_A_FOLDER}
+    chosen = suffix if is_file else "parquet"
     if chosen not in WRITERS:
         raise UsageError(
             f"Cannot export as {chosen!r}. End the target with .parquet, .jsonl or .csv, or name "
             "a folder for Parquet shards."
         )
-    if suffix in WRITERS and suffix != chosen:
-        raise UsageError(f"The format is {chosen}, but {target} ends in .{suffix}. Change one.")
-    is_file = suffix in {*WRITERS, *_NOT_A_FOLDER}
     if is_file and shard_size is not None:
         raise UsageError(f"A shard size needs a folder as the target, and {target} is a file.")
     return chosen, not is_file
