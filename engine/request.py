@@ -21,7 +21,7 @@ from prefect_chunks.storage.folder import Folder, open_folder, open_parent
 from prefect_chunks.storage.job import MARKER
 from prefect_chunks.storage.redact import secrets_in
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.versions import GENERATION_PART, job_folder
+from prefect_chunks.storage.versions import GENERATION_PART, is_export, job_folder
 
 ASYNC_CONCURRENCY = 16
 
@@ -68,7 +68,7 @@ class Request:
 
     @property
     def is_export(self) -> bool:
-        return self.folder.url != open_folder(self.output).url
+        return is_export(self.output)
 
     def refuse_foreign_export(self) -> None:
         """Before any call: a file that has no job beside it cannot be ours to replace."""

@@ -79,8 +79,7 @@ def published_failures(
     url: Url, version: int | None, storage_options: Mapping[str, Any] | None
 ) -> Iterable[Failure]:
     folder = job_folder(url, storage_options)
-    files = read_manifest(folder, version).files
-    return failures_in(saved for file in files for saved in file.part.saved(folder, file.name))
+    return failures_in(read_manifest(folder, version).uncast(folder))
 
 
 def load_errors(

@@ -96,11 +96,8 @@ def _title(record: Record, result: Result | None, error: BaseException | None) -
 
 
 def _set_aside(record: Record, head: Manifest | None, text: Text) -> list[str]:
-    folder = record.request.folder
     # Checkpoints are gone once they are published.
-    chunks = (
-        [s for f in head.files for s in f.part.saved(folder, f.name)] if head else record.finished()
-    )
+    chunks = head.uncast(record.request.folder) if head else record.finished()
     count = sum(saved.section.errors for saved in chunks)
     failures = islice(failures_in(chunks), _MOST_ERRORS)
     rows = ([text(f.place.rpartition("/")[2]), text(f.error)] for f in failures)

@@ -23,10 +23,10 @@ from prefect_chunks.storage.schemas import Joiner, read_schema
 from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.versions import (
-    EXPORT_SUFFIXES,
     STAMPS,
     STATE,
     File,
+    is_export,
     read_cache,
     read_manifest,
 )
@@ -137,7 +137,7 @@ class Opener:
         folder = self._folder(entry)
         if folder.is_local and not os.path.isdir(folder.url):
             return "files"
-        if folder.url.startswith("http") or folder.url.endswith(EXPORT_SUFFIXES):
+        if folder.url.startswith("http") or is_export(entry):
             return "files"
         return "published" if folder.stat(STATE) and folder.sub("_versions").list() else "files"
 

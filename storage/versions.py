@@ -37,7 +37,6 @@ GENERATION_PART = "the generation (refresh)"
 MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
 DATA = re.compile(r"data/(part|cast)-[0-9a-f]{24}\.arrow")
 RECEIPTS = re.compile(r"_versions/export-[0-9a-f]{16}\.json")
-EXPORT_SUFFIXES = (".parquet", ".jsonl", ".csv")
 _OURS = "_prefect_chunks"
 
 
@@ -90,12 +89,21 @@ class Manifest(msgspec.Struct):
         """The chunks as readers see them, in order."""
         return [s for file in self.files for s in file.shown.part.saved(folder, file.shown.name)]
 
+    def uncast(self, folder: Folder) -> list[Saved]:
+        """The chunks from before `features`, which have the ledgers."""
+        return [s for file in self.files for s in file.part.saved(folder, file.name)]
+
+
+def is_export(output: Url) -> bool:
+    """Whether an output is one file, as opposed to a dataset's folder."""
+    return open_folder(output).url.lower().endswith((".parquet", ".jsonl", ".csv"))
+
 
 def job_folder(output: Url, options: Mapping[str, Any] | None = None) -> Folder:
     """The folder of the job that has this output. An export's job stands beside the file."""
     options = options_for(output, options)
     folder = open_folder(output, options)
-    if folder.url.lower().endswith(EXPORT_SUFFIXES):
+    if is_export(output):
         return open_folder(folder.url + ".chunks", options)
     return folder
 
