@@ -17,6 +17,7 @@ from prefect_chunks.engine.transform.version import Recipe, recipe_of
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _REGISTRY = threading.Lock()
+_Way = tuple[Iterable[str], Mapping[str, str]]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -46,8 +47,9 @@ def send(
 
     Import is tried first where the project is known to be `importable`, and else last.
     """
-    by_value, by_import = (recipe.modules, {}), ((), recipe.imported)
-    ways: list[Any] = [by_import, by_value] if importable else [by_value, by_import]
+    by_value: _Way = (recipe.modules, {})
+    by_import: _Way = ((), recipe.imported)
+    ways = [by_import, by_value] if importable else [by_value, by_import]
     problems = []
     for whole_modules, expected in [by_value] if _is_importing(recipe.modules) else ways:
         try:
