@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
 
-.PHONY: demo test lint test-slow benchmark
+.PHONY: demo test lint test-lowest test-slow benchmark
 
 demo: $(BIN)/python
 	@$(INSTALL)
@@ -20,6 +20,13 @@ lint: $(BIN)/python
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The quick tests again, on the lowest versions that pyproject.toml allows.
+test-lowest: | $(UV)
+	@$(UV) venv --quiet --clear --python $(PYTHON) .tools/lowest
+	@$(UV) pip install --quiet --python .tools/lowest/bin/python --resolution lowest-direct --editable .
+	@$(UV) pip install --quiet --python .tools/lowest/bin/python --group test
+	.tools/lowest/bin/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 # Also needs Chromium on PATH, and `ip` and `unshare` for Ray's network namespace.
 test-slow: $(BIN)/python torch

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prefect_chunks.importing import without_collections
+from prefect_chunks.engine.collector import without_collections
 
 if TYPE_CHECKING:
     from prefect_chunks.deployments.serving import map_chunks as map_chunks

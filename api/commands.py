@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from prefect_chunks.display import print_fields, print_json, print_rows, print_table
+from prefect_chunks.engine.collector import without_collections
 from prefect_chunks.engine.options import Options
-from prefect_chunks.importing import without_collections
 from prefect_chunks.storage.cleanup import find_garbage, remove
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
@@ -22,7 +22,7 @@ from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
 from prefect_chunks.storage.status import verify as find_damage
 from prefect_chunks.storage.tables import conform, to_rows
-from prefect_chunks.storage.versions import job_folder, read_manifest
+from prefect_chunks.storage.versions import is_export, job_folder, read_manifest
 
 
 def _given(arguments: Namespace) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def rollback(arguments: Namespace) -> None:
         manifest = roll_back(job, lease, arguments.number or kept[-2], keep)
         job.list_again()
         remove(job, lease, find_garbage(job).unused, ())
-        if folder.url.endswith(".chunks") and not arguments.output.rstrip("/").endswith(".chunks"):
+        if is_export(arguments.output):
             from prefect_chunks.storage.export import export as write
 
             write(folder, manifest, arguments.output, options.storage_options)
@@ -173,7 +173,8 @@ def export(arguments: Namespace) -> None:
 
     folder = _folder(arguments)
     manifest, size = read_manifest(folder, arguments.number), arguments.shard_size
-    exported = write(folder, manifest, arguments.target, folder.options, shard_size=size)
+    access = _options(arguments).storage_options
+    exported = write(folder, manifest, arguments.target, access, shard_size=size)
     _print(arguments, asdict(exported))
 
 

@@ -1,7 +1,7 @@
 """`map_chunks` for a program that has not imported Prefect yet.
 
-That import takes over a second on one core. Put off until the flow is used, it runs while the
-workers start, and a worker that imports the user's module never pays for it.
+That import takes over a second on one core. Put off until the flow is used, it runs while a
+worker starts, and a worker that imports the user's module never pays for it.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 
 import wrapt
 
-from prefect_chunks.importing import without_collections
+from prefect_chunks.engine.collector import without_collections
 
 
 class StandIn(wrapt.LazyObjectProxy[Any]):

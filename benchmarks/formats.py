@@ -3,7 +3,7 @@
     python benchmarks/formats.py --megabytes 1 50 500 --files 20000
 
 Sizes are those of the text. Memory is flat if the peak at 500 MB is near that at 50 MB. The first
-table shows what a run costs before it reads anything.
+table shows what Prefect costs before anything is read.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import Contender, compare, python, remove, workplace
+from harness import EMPTY_FLOW, Contender, compare, python, remove, workplace
 
 from prefect_chunks.sources.tfrecord import example_class, masked_crc
 
@@ -53,8 +53,10 @@ rows.map(count, batched=True, num_proc=2).save_to_disk(output)
 def rows(count: int) -> Iterator[dict[str, Any]]:
     chance = random.Random(0)
     words = ["".join(chance.choices("abcdefghij", k=chance.randint(2, 9))) for _ in range(20_000)]
+    pool = chance.choices(words, k=200_000 + WORDS)
     for number in range(count):
-        text = " ".join(chance.choices(words, k=WORDS)).replace(" ", ", ", 1)
+        at = chance.randrange(200_000)
+        text = " ".join(pool[at : at + WORDS]).replace(" ", ", ", 1)
         yield {"id": number, "score": round(chance.random(), 4), "text": text}
 
 
@@ -145,7 +147,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with workplace() as folder:
-        race("Start-up: two rows", folder, "jsonl", 1, 2, options.rounds)
+        compare("Start-up", [EMPTY_FLOW], 2 * options.rounds + 1)
         for extension in options.formats:
             name = f"{FORMATS[extension][1]} (.{extension})"
             for size in options.megabytes if extension != "txt" else []:

@@ -60,6 +60,7 @@ def remove(*paths: Path) -> Callable[[], None]:
 def workplace() -> Iterator[Path]:
     """A scratch folder, with a Prefect server that every child process then uses."""
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every contender has compiled bytecode.
         os.environ.update(servers.isolated_environment(f"{folder}/prefect"))
         os.environ.update(
             HF_HOME=f"{folder}/hf", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1"

@@ -24,7 +24,6 @@ from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.redact import redact
 
 _GRACE = 2.0  # How long calls in flight may take to finish and be saved, once a run is stopped.
-_MOST_SPARE = 2
 _FEWEST_FOR_WORKERS = 3
 _MOST_STORING = 16  # Chunks that may wait for their checkpoints to be written while others run.
 
@@ -51,15 +50,15 @@ _spare: list[Pool] = []
 
 @contextmanager
 def head_start(transform: Any, given: Mapping[str, Any]) -> Iterator[None]:
-    """Start workers for the next run to take, so that their imports overlap Prefect's start-up.
+    """Start a worker for the next run to take, so that its imports overlap Prefect's start-up.
 
-    How many is a guess from before the transform is imported. A wrong one costs only a moment.
+    Whether it needs one is a guess from before the transform is imported. A wrong
+    guess costs only a moment.
     """
     options = Options(**{name: given[name] for name in ("workers", "concurrency") if name in given})
     count = worker_count(options, [Step(transform, {})] if callable(transform) else [])
     pool = Pool(processes=True) if count and not given.get("cluster") and not _spare else None
     if pool:
-        pool.resize(min(count, _MOST_SPARE))
         _spare.append(pool)
     try:
         yield

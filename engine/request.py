@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from prefect_chunks.engine.options import Options
@@ -13,7 +13,7 @@ from prefect_chunks.engine.transform.steps import Step, resolve
 from prefect_chunks.engine.transform.version import Recipe, recipe_of
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.access import by_options, options_for
+from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.cleanup import SCRATCH
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.features import as_json
@@ -140,18 +140,15 @@ class Request:
             open_folder(self.output),
             open_folder(options.checkpoints or self.output),
         ]
-        listed = partial(
-            list_inputs,
-            format=options.format or None,
-            read_options=options.read_options,
-            exclude=[folder.url for folder in own],
-        )
-        if not self.names_files:
-            return listed(self.source)
         places = [] if options.source_storage_options else [self.output, options.checkpoints]
         given = options.source_storage_options or options.storage_options
-        runs = by_options(self._paths, given, places)
-        return [found for access, run in runs for found in listed(run, storage_options=access)]
+        return list_inputs(
+            self.source,
+            format=options.format or None,
+            read_options=options.read_options,
+            options_of=chooser(given, places, self._paths),
+            exclude=[folder.url for folder in own],
+        )
 
     def local_scratch(self, checkpoints: Folder) -> Folder:
         """A local folder for unpacked input and downloads, which the job's next run also cleans."""

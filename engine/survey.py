@@ -13,14 +13,13 @@ from prefect_chunks.engine.reuse import Index, Loan
 from prefect_chunks.engine.transform.version import changes
 from prefect_chunks.sources.csv import Layout
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.cleanup import PLAN
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.inventory import Inventory, Spread, take_inventory
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.parts import Saved
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.versions import read_cache
+from prefect_chunks.storage.versions import PLAN, read_cache
 
 _MOST_CHANGES_NAMED = 8
 _CODE = "code: "

@@ -11,6 +11,7 @@ from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
+from prefect_chunks.engine.collector import frozen
 from prefect_chunks.engine.crew import Crew
 from prefect_chunks.engine.landing import Ticket
 from prefect_chunks.engine.request import Request
@@ -22,7 +23,7 @@ from prefect_chunks.flows.fanout import fan_out
 from prefect_chunks.flows.progress import showing_progress
 from prefect_chunks.flows.record import Record
 from prefect_chunks.flows.report import post_report, summary
-from prefect_chunks.storage.cleanup import PLAN, SCRATCH, clear_scratch, tidy
+from prefect_chunks.storage.cleanup import SCRATCH, clear_scratch, tidy
 from prefect_chunks.storage.errors import DamageError, NotPublishedError, StorageError
 from prefect_chunks.storage.job import Job, open_job
 from prefect_chunks.storage.lease import Lease
@@ -30,7 +31,7 @@ from prefect_chunks.storage.parts import Saved
 from prefect_chunks.storage.publish import Draft, publish
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.sealed import seal
-from prefect_chunks.storage.versions import read_manifest
+from prefect_chunks.storage.versions import PLAN, read_manifest
 
 PUBLISHED_EVENT = "prefect-chunks.version.published"
 _LARGE_INPUT = 16 << 20
@@ -45,7 +46,7 @@ def run_job(request: Request, wait: Callable[[str], None]) -> Result:
     """Do a job inside a flow run. `wait` is told when another run holds the job."""
     log, record = get_run_logger(), Record(request)
     try:
-        with ExitStack() as exits:
+        with frozen(), ExitStack() as exits:
             result = _run(record, log, wait, exits)
     except BusyError:
         raise

@@ -14,7 +14,7 @@ from prefect_chunks.loader.cache import Cache, Entry, Need
 from prefect_chunks.loader.gather import Rows
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.access import by_options, options_for
+from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.loading import checked_path
@@ -142,16 +142,13 @@ class Opener:
         return "published" if folder.stat(STATE) and folder.sub("_versions").list() else "files"
 
     def _inputs(self, source: Any) -> list[Input]:
-        listed = partial(
-            list_inputs,
+        return list_inputs(
+            source,
             format=self.format,
             read_options=self.read_options,
+            options_of=chooser(self.storage_options, (), self._paths),
             exclude=[self.cache.folder.url],
         )
-        if not is_paths(source):
-            return listed(source)
-        runs = by_options(source, self.storage_options, sources=self._paths)
-        return [found for access, run in runs for found in listed(run, storage_options=access)]
 
     def _blocks(self, needs: Sequence[Need], data: Data) -> Iterator[Block]:
         for entry, need in zip(self.cache.entries(needs), needs, strict=True):

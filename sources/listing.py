@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prefect_chunks.sources import memory, names
@@ -40,10 +40,12 @@ def list_inputs(
     *,
     format: str | None = None,
     read_options: Mapping[str, Any] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    options_of: Callable[[Url], Mapping[str, Any]] = lambda _: {},
     exclude: Sequence[str] = (),
 ) -> list[Input]:
     """The inputs of a source, leaving out the files at or below the URLs in `exclude`.
+
+    `options_of` gives the storage options for an entry of the source.
 
     Raises:
         SourceError: An entry matches nothing, or a file's format is unknown.
@@ -56,7 +58,7 @@ def list_inputs(
     files = [
         chosen
         for entry in (source if isinstance(source, list | tuple) else [source])
-        for chosen in _with_formats(_files(entry, storage_options, own), format)
+        for chosen in _with_formats(_files(entry, options_of(entry), own), format)
     ]
     options = names.options_by_format(read_options or {}, {kind for _, kind, _ in files})
     parents = [file.place.split("/")[:-1] for file, _, _ in files if file.label is None]

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from prefect_chunks.storage.errors import UsageError
@@ -78,18 +77,9 @@ def options_for(
     return plain
 
 
-def by_options(
-    entries: Sequence[Url],
-    options: Mapping[str, Any] | None,
-    places: Sequence[Url | None] = (),
-    sources: Sequence[Url] = (),
-) -> list[tuple[dict[str, Any], list[Url]]]:
-    """Runs of neighbouring sources, each with the options that are meant for it."""
-
-    def own(entry: Url) -> dict[str, Any]:
-        return options_for(entry, options, places, sources or entries)
-
-    remote = [own(entry) for entry in entries if _remote([entry])] or [{}]
-    if all(found == remote[0] for found in remote):  # Local paths take no options.
-        return [(remote[0], list(entries))]
-    return [(found, list(run)) for found, run in groupby(entries, own)]
+def chooser(
+    options: Mapping[str, Any] | None, places: Sequence[Url | None], sources: Sequence[Url]
+) -> Callable[[Url], dict[str, Any]]:
+    """`options_for`, for any of a long list of sources."""
+    one_of_each = list({_protocol(url): url for url in sources}.values())
+    return lambda url: options_for(url, options, places, one_of_each)

@@ -10,10 +10,9 @@ from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, Job
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.local import final_name
 from prefect_chunks.storage.sealed import seal
-from prefect_chunks.storage.versions import DATA, INFO, MANIFEST, RECEIPTS, STAMPS, STATE
+from prefect_chunks.storage.versions import DATA, INFO, MANIFEST, PLAN, RECEIPTS, STAMPS, STATE
 
 SCRATCH = "scratch"
-PLAN = "_versions/plan.json"
 _UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
 _REPLACED = re.compile(
     "|".join([*map(re.escape, (STATE, INFO, STAMPS, MARKER, PLAN)), RECEIPTS.pattern])

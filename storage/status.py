@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from prefect_chunks.storage.cleanup import PLAN, record_stamps
+from prefect_chunks.storage.cleanup import record_stamps
 from prefect_chunks.storage.errors import DamageError, NotPublishedError
 from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.inventory import take_inventory
 from prefect_chunks.storage.job import CHECKPOINT, MARKER, Job
 from prefect_chunks.storage.lease import holder
 from prefect_chunks.storage.parts import Section, read_footer
-from prefect_chunks.storage.versions import STATE, job_folder, read_cache
+from prefect_chunks.storage.versions import PLAN, STATE, job_folder, read_cache
 
 
 class _LastPlan(msgspec.Struct):
