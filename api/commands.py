@@ -14,6 +14,7 @@ from prefect_chunks.display import print_fields, print_json, print_rows, print_t
 from prefect_chunks.engine.collector import without_collections
 from prefect_chunks.engine.options import Options
 from prefect_chunks.storage.cleanup import find_garbage, remove
+from prefect_chunks.storage.columns.tables import conform, to_rows
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import open_job
@@ -21,7 +22,6 @@ from prefect_chunks.storage.publish import roll_back
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
 from prefect_chunks.storage.status import verify as find_damage
-from prefect_chunks.storage.tables import conform, to_rows
 from prefect_chunks.storage.versions import is_export, job_folder, read_manifest
 
 

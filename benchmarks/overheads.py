@@ -68,7 +68,7 @@ map_chunks(range(int(sys.argv[2])), ask, sys.argv[1], **eval(sys.argv[3]))
 INDEX = """
 import os, sys
 import pyarrow as pa
-from prefect_chunks.engine.results import CALL, Ledger
+from prefect_chunks.engine.ledger import CALL, Ledger
 from prefect_chunks.engine.reuse import Index
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.parts import Section, write_checkpoint

@@ -17,8 +17,8 @@ from prefect_chunks.engine.transform.steps import resolve
 from prefect_chunks.flows.flow import ChunksFlow, flow_settings
 from prefect_chunks.flows.parameters import form, refuse_literal_secrets, signature
 from prefect_chunks.sources.listing import is_paths
+from prefect_chunks.storage.columns.features import as_json
 from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.features import as_json
 from prefect_chunks.storage.redact import redact
 
 _SERVER = "PREFECT_CHUNKS_SERVING_PID"

@@ -14,7 +14,7 @@ from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.transform.arguments import batch_of_rows, batch_of_table
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row, pickled
-from prefect_chunks.storage.arrays import table_from_rows
+from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.parallel import ahead
 
 _BLOCK_ROWS = 1000

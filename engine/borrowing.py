@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from prefect_chunks.engine.blocks import call_keys
+from prefect_chunks.engine.ledger import Ledger, Results
 from prefect_chunks.engine.merging import kept_columns
 from prefect_chunks.engine.planning import Chunk
-from prefect_chunks.engine.results import Ledger, Results
 from prefect_chunks.engine.reuse import Index, Loan
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.storage.errors import DamageError

@@ -17,19 +17,19 @@ from prefect_chunks.engine.board import Stopped
 from prefect_chunks.engine.borrowing import Borrowed, with_own_calls
 from prefect_chunks.engine.failures import Failures
 from prefect_chunks.engine.journal import Journal, new_name
+from prefect_chunks.engine.ledger import Results
 from prefect_chunks.engine.merging import NO_PARENT, merge
 from prefect_chunks.engine.planning import Chunk
-from prefect_chunks.engine.results import Results
 from prefect_chunks.engine.reuse import Loan
 from prefect_chunks.engine.station import Later, Station
 from prefect_chunks.engine.transform.applying import apply_to_batch, apply_to_row
 from prefect_chunks.engine.transform.arguments import media_decoders
 from prefect_chunks.engine.transform.steps import Step
 from prefect_chunks.sources.records import Malformed, table_of_records
-from prefect_chunks.storage.arrays import table_of
+from prefect_chunks.storage.columns.arrays import table_of
+from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.parts import Saved, Section, write_checkpoint
-from prefect_chunks.storage.tables import concat, take
 
 _Call = tuple[int, bytes, int, Callable[[int], Awaitable[Any]]]
 """A call's position, its key, its number of rows, and a function that makes one attempt."""

@@ -4,7 +4,7 @@ import bisect
 import json
 from collections.abc import Sequence
 
-from prefect_chunks.engine.results import Failure
+from prefect_chunks.engine.ledger import Failure
 from prefect_chunks.engine.station import Station, explain
 from prefect_chunks.sources.records import Malformed, Records
 from prefect_chunks.storage.redact import redact

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from prefect_chunks.engine.board import Board
-from prefect_chunks.engine.results import Results
+from prefect_chunks.engine.ledger import Results
 from prefect_chunks.engine.transform.returns import Shape
 from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.errors import InexactError, SchemaConflictError, StorageError

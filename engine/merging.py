@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.results import Results
+from prefect_chunks.engine.ledger import Results
 from prefect_chunks.engine.transform.returns import Shape
-from prefect_chunks.storage.arrays import JSON, table_of
+from prefect_chunks.storage.columns.arrays import JSON, table_of
+from prefect_chunks.storage.columns.notes import STRICT, feature_of, noted, notes_of, strict
+from prefect_chunks.storage.columns.schemas import family, is_list
+from prefect_chunks.storage.columns.tables import concat, conform, take
 from prefect_chunks.storage.errors import InexactError, UsageError
-from prefect_chunks.storage.notes import STRICT, feature_of, noted, notes_of, strict
-from prefect_chunks.storage.schemas import family, is_list
-from prefect_chunks.storage.tables import concat, conform, take
 
 NO_PARENT = -1
 

@@ -15,8 +15,8 @@ from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.cleanup import SCRATCH
+from prefect_chunks.storage.columns.features import as_json
 from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.features import as_json
 from prefect_chunks.storage.folder import Folder, open_folder, open_parent
 from prefect_chunks.storage.job import MARKER
 from prefect_chunks.storage.redact import secrets_in

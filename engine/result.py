@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pyarrow as pa
 
-from prefect_chunks.engine.results import Failure, Ledger
+from prefect_chunks.engine.ledger import Failure, Ledger
+from prefect_chunks.storage.columns.notes import for_datasets
+from prefect_chunks.storage.columns.tables import concat
 from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.loading import load
-from prefect_chunks.storage.notes import for_datasets
 from prefect_chunks.storage.parts import Saved
-from prefect_chunks.storage.tables import concat
 from prefect_chunks.storage.versions import job_folder, read_manifest
 
 if TYPE_CHECKING:

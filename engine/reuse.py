@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine.results import CALL, Ledger
+from prefect_chunks.engine.ledger import CALL, Ledger
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import Saved

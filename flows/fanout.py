@@ -15,9 +15,9 @@ from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.station import explain
 from prefect_chunks.flows.cluster import ClusterCrew
 from prefect_chunks.flows.record import Record
+from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.errors import RunFailedError, SchemaConflictError
 from prefect_chunks.storage.lease import Lease
-from prefect_chunks.storage.schemas import Joiner
 from prefect_chunks.tasks.chunk import ChunkError, Work, process_chunk
 
 MOST_CACHED_TASKS = 100  # Each costs the server tens of milliseconds, so the rest are only counted.

@@ -17,9 +17,9 @@ from prefect_chunks.engine.result import Result, failures_in
 from prefect_chunks.engine.station import explain
 from prefect_chunks.flows.record import Record
 from prefect_chunks.flows.timeline import timeline
+from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.tables import to_rows
 from prefect_chunks.storage.versions import Manifest
 
 _SAMPLE_ROWS, _MOST_COLUMNS, _MOST_ERRORS, _CELL = 3, 30, 5, 120

@@ -13,9 +13,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from prefect_chunks.loader.gather import Column, Rows, packed
+from prefect_chunks.storage.columns.schemas import family, is_list
+from prefect_chunks.storage.columns.tables import to_python
 from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.schemas import family, is_list
-from prefect_chunks.storage.tables import to_python
 
 PADDING = "_padding"
 Cutter = Callable[[int, int], Any]

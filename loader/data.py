@@ -15,13 +15,13 @@ from prefect_chunks.loader.gather import Rows
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.access import chooser, options_for
+from prefect_chunks.storage.columns.schemas import Joiner, read_schema
+from prefect_chunks.storage.columns.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.loading import checked_path
 from prefect_chunks.storage.parts import inspect_part
-from prefect_chunks.storage.schemas import Joiner, read_schema
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.versions import (
     STAMPS,
     STATE,

@@ -14,8 +14,8 @@ import pyarrow as pa
 from pyarrow import types
 
 from prefect_chunks.loader.order import Indices
+from prefect_chunks.storage.columns.schemas import family, is_list
 from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.schemas import family, is_list
 
 Counts = Indices | int
 _CHUNK_ROWS = 1 << 20

@@ -9,10 +9,10 @@ import pyarrow as pa
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Columns
 from prefect_chunks.sources.unpacking import stored
+from prefect_chunks.storage.columns.tables import typed
 from prefect_chunks.storage.errors import InexactError, SourceError, StorageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.parts import END_OF_STREAM
-from prefect_chunks.storage.tables import typed
 
 _FILE_MAGIC = b"ARROW1"
 _BATCH_BYTES = 1 << 20

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from prefect_chunks.sources.model import SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records, pickled
-from prefect_chunks.storage.arrays import plain, table_from_rows
+from prefect_chunks.storage.columns.arrays import plain, table_from_rows
+from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.tables import as_table, dataset_slice, typed, without_hidden
 
 
 def as_input(value: Any) -> Input:

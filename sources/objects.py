@@ -17,7 +17,7 @@ import pyarrow.json
 from prefect_chunks.sources.framing import Framed, octets
 from prefect_chunks.sources.records import Malformed, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
-from prefect_chunks.storage.arrays import EXACT_IN_FLOAT, table_from_rows
+from prefect_chunks.storage.columns.arrays import EXACT_IN_FLOAT, table_from_rows
 
 DEEPEST = 200
 _WINDOW = 2 << 20

@@ -17,10 +17,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prefect_chunks.storage.arrays import items_of, table_from_rows, table_of
-from prefect_chunks.storage.notes import feature_of
-from prefect_chunks.storage.schemas import is_list
-from prefect_chunks.storage.tables import concat, take, to_rows
+from prefect_chunks.storage.columns.arrays import items_of, table_from_rows, table_of
+from prefect_chunks.storage.columns.notes import feature_of
+from prefect_chunks.storage.columns.schemas import is_list
+from prefect_chunks.storage.columns.tables import concat, take, to_rows
 
 Row = dict[str, Any]
 _OFFSETS = {pa.string(): "i4", pa.binary(): "i4", pa.large_string(): "i8", pa.large_binary(): "i8"}

@@ -17,12 +17,12 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
+from prefect_chunks.storage.columns.notes import for_datasets
+from prefect_chunks.storage.columns.schemas import read_schema, same_schema
+from prefect_chunks.storage.columns.tables import conform, with_ranges
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder, open_folder
-from prefect_chunks.storage.notes import for_datasets
-from prefect_chunks.storage.schemas import read_schema, same_schema
 from prefect_chunks.storage.sealed import checksum, seal, unseal
-from prefect_chunks.storage.tables import conform, with_ranges
 
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _TAIL = struct.Struct("<Q8s")

@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from prefect_chunks.storage.columns.features import cast, cast_schema
+from prefect_chunks.storage.columns.schemas import same_schema
 from prefect_chunks.storage.errors import DamageError
-from prefect_chunks.storage.features import cast, cast_schema
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.inventory import Inventory, Spread
 from prefect_chunks.storage.job import Job
@@ -25,7 +26,6 @@ from prefect_chunks.storage.parts import (
     serialized,
     write_part,
 )
-from prefect_chunks.storage.schemas import same_schema
 from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import INFO, File, Manifest, new_data_name, read_manifest
 

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from prefect_chunks.storage.columns.notes import for_datasets
+from prefect_chunks.storage.columns.schemas import Joiner
+from prefect_chunks.storage.columns.tables import as_table, concat, conform, typed, with_ranges
 from prefect_chunks.storage.errors import ChunksError, DamageError, UsageError
 from prefect_chunks.storage.folder import Stat, Url, open_folder
 from prefect_chunks.storage.loading import open_dataset, temporary_folder
 from prefect_chunks.storage.local import final_name
-from prefect_chunks.storage.notes import for_datasets
 from prefect_chunks.storage.parts import (
     END_OF_STREAM,
     Content,
@@ -24,9 +26,7 @@ from prefect_chunks.storage.parts import (
     write_checkpoint,
     write_part,
 )
-from prefect_chunks.storage.schemas import Joiner
 from prefect_chunks.storage.sealed import digest
-from prefect_chunks.storage.tables import as_table, concat, conform, typed, with_ranges
 from prefect_chunks.storage.versions import INFO, STATE, new_data_name
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from prefect_chunks.sources import formats
 from prefect_chunks.sources.listing import list_inputs
 from prefect_chunks.sources.model import Cut, Piece
 from prefect_chunks.sources.records import table_of_records
+from prefect_chunks.storage.columns.tables import to_python
 from prefect_chunks.storage.folder import open_folder
-from prefect_chunks.storage.tables import to_python
 
 QUICK = settings(
     max_examples=int(os.environ.get("EXAMPLES", 60)),

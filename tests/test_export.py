@@ -19,13 +19,13 @@ import pytest
 from hypothesis import given
 from reading import QUICK, json_rows, rows_of, same
 
-from prefect_chunks.storage.arrays import table_from_rows
+from prefect_chunks.storage.columns.arrays import table_from_rows
+from prefect_chunks.storage.columns.schemas import join_schemas
+from prefect_chunks.storage.columns.tables import as_table
 from prefect_chunks.storage.errors import InexactError, UsageError
 from prefect_chunks.storage.export import export
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.parts import Section, restored, write_checkpoint, write_part
-from prefect_chunks.storage.schemas import join_schemas
-from prefect_chunks.storage.tables import as_table
 from prefect_chunks.storage.versions import File, History, Manifest, new_data_name, read_manifest
 
 ROWS = [

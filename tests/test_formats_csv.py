@@ -13,8 +13,8 @@ from reading import QUICK, TEXT, columns_of, records_of, rows_of, write
 
 from prefect_chunks.sources import framing
 from prefect_chunks.sources.records import Malformed
+from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.schemas import Joiner
 
 CLEAN = 'zip,price,note\n08123,1.5,"a, b"\n#1,-20.25,NA\n90210,3,null\n'
 ROWS = [

@@ -13,9 +13,9 @@ from reading import JSON_VALUES, KEYS, QUICK, columns_of, json_rows, records_of,
 
 from prefect_chunks.sources import framing, objects
 from prefect_chunks.sources.records import Malformed
-from prefect_chunks.storage.arrays import table_from_rows
+from prefect_chunks.storage.columns.arrays import table_from_rows
+from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.tables import to_rows
 
 LAYOUTS = {
     "lines": lambda rows: "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),

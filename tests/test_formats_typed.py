@@ -22,12 +22,12 @@ from reading import QUICK, columns_of, json_rows, planned, records_of, rows_of, 
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Cut
 from prefect_chunks.sources.records import Malformed
-from prefect_chunks.storage.arrays import table_from_rows
+from prefect_chunks.storage.columns.arrays import table_from_rows
+from prefect_chunks.storage.columns.schemas import join_schemas
+from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.parts import Section, write_checkpoint
-from prefect_chunks.storage.schemas import join_schemas
-from prefect_chunks.storage.tables import to_rows
 
 
 def write_stream(table, path, rows=None, **options):

@@ -10,10 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reading import QUICK, json_rows, same
 
-from prefect_chunks.storage.arrays import JSON, table_from_rows
+from prefect_chunks.storage.columns.arrays import JSON, table_from_rows
+from prefect_chunks.storage.columns.schemas import Joiner, join_schemas
+from prefect_chunks.storage.columns.tables import (
+    as_table,
+    concat,
+    conform,
+    to_rows,
+    typed,
+    with_ranges,
+)
 from prefect_chunks.storage.errors import SchemaConflictError
-from prefect_chunks.storage.schemas import Joiner, join_schemas
-from prefect_chunks.storage.tables import as_table, concat, conform, to_rows, typed, with_ranges
 
 
 def column(values, kind=None):

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from reading import QUICK, json_rows, same
 
 from prefect_chunks.sources.records import Columns
-from prefect_chunks.storage.arrays import JSON, table_from_rows, to_column
+from prefect_chunks.storage.columns.arrays import JSON, table_from_rows, to_column
+from prefect_chunks.storage.columns.tables import as_table, concat, take, to_python, to_rows, typed
 from prefect_chunks.storage.errors import InexactError
-from prefect_chunks.storage.tables import as_table, concat, take, to_python, to_rows, typed
 
 UTC, LIMA = dt.UTC, dt.timezone(dt.timedelta(hours=-5))
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefect_chunks.sources.records import Row
-from prefect_chunks.storage.arrays import JSON, keys_of
-from prefect_chunks.storage.notes import feature_of
-from prefect_chunks.storage.tables import to_python
+from prefect_chunks.storage.columns.arrays import JSON, keys_of
+from prefect_chunks.storage.columns.notes import feature_of
+from prefect_chunks.storage.columns.tables import to_python
 
 Decoders = Mapping[str, Callable[[Any], Any]]
 

@@ -14,8 +14,14 @@ import pyarrow as pa
 
 from prefect_chunks.engine.transform.arguments import Lazy
 from prefect_chunks.sources.records import Row
-from prefect_chunks.storage.arrays import keys_of, plain, table_from_rows, table_of, to_column
-from prefect_chunks.storage.tables import as_table, to_rows
+from prefect_chunks.storage.columns.arrays import (
+    keys_of,
+    plain,
+    table_from_rows,
+    table_of,
+    to_column,
+)
+from prefect_chunks.storage.columns.tables import as_table, to_rows
 
 Names = tuple[str, ...]
 _MEDIA = ("PIL", "datasets", "torchcodec", "pdfplumber")

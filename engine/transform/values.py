@@ -11,34 +11,30 @@ import re
 import threading
 import types
 import typing
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from prefect_chunks.engine.transform.project import Project
 from prefect_chunks.sources.records import Columns, pickled
-from prefect_chunks.storage.arrays import plain
+from prefect_chunks.storage.columns.arrays import plain
+from prefect_chunks.storage.columns.tables import as_table
 from prefect_chunks.storage.errors import InexactError
 from prefect_chunks.storage.redact import (
     MASK,
     environment_secrets,
-    is_secret,
     is_surely_secret,
     secrets_in,
     without_secrets,
 )
 from prefect_chunks.storage.sealed import checksum, digest
-from prefect_chunks.storage.tables import as_table
 
-_SCALARS = {type(None), bool, int, float, complex, str, bytes}
+SCALARS = {type(None), bool, int, float, complex, str, bytes}
 # Objects that coordinate or report, and so cannot shape a row.
-_INERT = (
+INERT = (
     logging.Logger,
     logging.LoggerAdapter,
     logging.Handler,
@@ -49,15 +45,12 @@ _INERT = (
     Executor,
     type(os.environ),
 )
-_INERT_HOMES = {"_thread", "threading", "asyncio", "multiprocessing", "_contextvars", "weakref"}
-_INERT_HOMES |= {"tqdm", "rich", "loguru", "structlog", "filelock"}
+INERT_HOMES = {"_thread", "threading", "asyncio", "multiprocessing", "_contextvars", "weakref"}
+INERT_HOMES |= {"tqdm", "rich", "loguru", "structlog", "filelock"}
 _SHARED_GENERATORS = [getattr(module.random, "__self__", module) for module in (random, np.random)]
 _SETTING = re.compile(
     r"model|checkpoint|revision|deployment|engine|prompt|temperature|top_[pk]|base_url|endpoint$"
 )
-# What differs between two objects that were built alike.
-_PASSING_NAME = re.compile(r"(^|_)(time|timestamp|start|started|created|last|at|pid|ident|fd)(_|$)")
-_UUID = re.compile(r"\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b")
 
 
 class _LiveError(Exception):
@@ -87,7 +80,7 @@ class ValueHasher(ABC):
             return MASK
         if type(value) is str:
             return ascii(self.project.relative(without_secrets(value) if "://" in value else value))
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return hex(value) if type(value) is int else ascii(value)
         if id(value) in self._seen:
             _, known, live = self._seen[id(value)]
@@ -106,7 +99,7 @@ class ValueHasher(ABC):
         kind = type(value)
         if kind in (list, tuple, dict) and len(value) > 1000:
             items = [*value, *value.values()] if kind is dict else value
-            if set(map(type, items)) <= _SCALARS:
+            if set(map(type, items)) <= SCALARS:
                 return checksum(pickled([value])[0])
         if kind in (list, tuple):
             return [kind.__name__, *map(self.value, value)]
@@ -129,7 +122,7 @@ class ValueHasher(ABC):
             return self._outside_library(self._instance, value)
         if any(value is shared for shared in _SHARED_GENERATORS):
             return "inert"
-        if isinstance(value, _INERT) or kind.__module__.partition(".")[0] in _INERT_HOMES:
+        if isinstance(value, INERT) or kind.__module__.partition(".")[0] in INERT_HOMES:
             if self._in_library and kind.__module__ == "_thread":
                 raise _LiveError  # A library's object that holds a lock is a client, not data.
             return "inert"
@@ -228,74 +221,10 @@ def settings_of(value: Any, depth: int) -> dict[str, Any]:
         return {name: plain(weights) for name, weights in value.state_dict().items()}
     found: dict[str, Any] = {}
     for name, item in list(getattr(value, "__dict__", {}).items()):
-        if name == "__wrapped__" or (type(item) in _SCALARS and _SETTING.search(name)):
+        if name == "__wrapped__" or (type(item) in SCALARS and _SETTING.search(name)):
             found[name] = item
         elif name.endswith("base_url"):
             found[name] = str(item)
         elif depth and not callable(item):
             found |= {f"{name}.{key}": inner for key, inner in settings_of(item, depth - 1).items()}
     return found
-
-
-def traits_of(value: Any) -> dict[str, Any]:
-    """The plain values near the surface of a live object, without secrets, times and random ids."""
-    found: dict[str, Any] = {}
-    queued = [("", "", value, 0)]
-    for path, name, item, depth in islice(queued, 5000):
-        if type(item) in _SCALARS:
-            passing = _UUID.search(item) if type(item) is str else type(item) is bytes
-            if not (passing or _PASSING_NAME.search(name) or is_secret(name, item)):
-                found[path] = without_secrets(item) if type(item) is str else item
-        elif isinstance(item, os.PathLike):
-            found[path] = os.fspath(item)
-        elif depth < 4 and not isinstance(item, (*_INERT, type, types.ModuleType)):
-            parts = dict(enumerate(item[:100])) if type(item) in (list, tuple) else item
-            parts = parts if type(parts) is dict else getattr(item, "__dict__", {})
-            for key, part in list(islice(parts.items(), 100)):
-                if type(key) is str or type(item) in (list, tuple):
-                    queued.append((f"{path}.{key}", str(key), part, depth + 1))
-    return found
-
-
-@dataclass(eq=False)
-class _Sighting:
-    """A live object as it was when this process first hashed it."""
-
-    get: Callable[[], Any]
-    traits: dict[str, Any]
-    mark: str = ""
-
-
-_sightings: dict[int, _Sighting] = {}
-_rivals: dict[str, list[_Sighting]] = {}
-
-
-def mark_of(value: Any, place: str, explained: bool, take_turns: bool, hasher: ValueHasher) -> str:
-    """What tells a live object from others that had its `place` in the same version before it.
-
-    It is empty for the first one, and for any that looks like the first. Objects that are known
-    to `take_turns` never look alike. Of an `explained` one only text is compared, since the
-    numbers that built it are hashed already and the rest are its counters.
-    """
-    new = _sightings.get(id(value))
-    if new is None or new.get() is not value:
-        new = _Sighting(lambda: value, traits_of(value))
-        try:
-            new.get = weakref.ref(value, functools.partial(_sightings.pop, id(value)))
-        except TypeError:  # It would be kept alive, which is worth it only if it may be replaced.
-            if not take_turns:
-                return ""
-        _sightings[id(value)] = new
-    rivals = _rivals.setdefault(place, [])
-    if new not in rivals:
-        compared = {k: v for k, v in new.traits.items() if type(v) is str or not explained}
-        alike = (
-            old for old in rivals if all(old.traits.get(k, v) == v for k, v in compared.items())
-        )
-        twin = None if take_turns else next(alike, None)
-        if rivals and not new.mark:
-            turn = rivals[-1].mark if take_turns else None
-            new.mark = twin.mark if twin else digest(hasher.items(compared), turn)
-        if not twin or twin.mark != new.mark:
-            rivals.append(new)
-    return new.mark

@@ -18,8 +18,9 @@ from typing import Any
 
 from prefect_chunks.engine.transform import syntax, writes
 from prefect_chunks.engine.transform.project import Project
+from prefect_chunks.engine.transform.sightings import mark_of, traits_of
 from prefect_chunks.engine.transform.steps import innermost
-from prefect_chunks.engine.transform.values import ValueHasher, mark_of, settings_of, traits_of
+from prefect_chunks.engine.transform.values import ValueHasher, settings_of
 from prefect_chunks.engine.transform.variables import (
     Variable,
     closure_of,

@@ -16,11 +16,11 @@ from prefect_chunks.sources.csv.numbers import TYPES, Evidence, converted, settl
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Malformed, Records, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
-from prefect_chunks.storage.arrays import table_of
+from prefect_chunks.storage.columns.arrays import table_of
+from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.sealed import checksum
-from prefect_chunks.storage.tables import to_rows
 
 _LARGE, _THREADS = 4 << 20, 2  # Arrow parses without the GIL, while the next block is framed.
 

@@ -15,11 +15,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from prefect_chunks.storage.arrays import JSON, items_of
+from prefect_chunks.storage.columns.arrays import JSON, items_of
+from prefect_chunks.storage.columns.notes import feature_of, for_datasets, noted
+from prefect_chunks.storage.columns.schemas import family, is_list
+from prefect_chunks.storage.columns.tables import conform, to_python
 from prefect_chunks.storage.errors import InexactError
-from prefect_chunks.storage.notes import feature_of, for_datasets, noted
-from prefect_chunks.storage.schemas import family, is_list
-from prefect_chunks.storage.tables import conform, to_python
 
 _ROW_GROUP_BYTES = 32 << 20
 _TEXT_BYTES = 1 << 20

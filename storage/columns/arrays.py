@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prefect_chunks.storage.columns.notes import ABSENT, MIXED, NULL, Notes, noted
 from prefect_chunks.storage.errors import InexactError
-from prefect_chunks.storage.notes import ABSENT, MIXED, NULL, Notes, noted
 
 JSON = pa.json_()
 HUGE_INTEGER = pa.decimal128(38, 0)

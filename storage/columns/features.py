@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefect_chunks.storage.arrays import JSON
+from prefect_chunks.storage.columns.arrays import JSON
+from prefect_chunks.storage.columns.notes import for_datasets, is_special, noted
+from prefect_chunks.storage.columns.tables import conform
 from prefect_chunks.storage.errors import InexactError, UsageError
-from prefect_chunks.storage.notes import for_datasets, is_special, noted
-from prefect_chunks.storage.tables import conform
 
 _FREE = "No call is lost: correct `features` and run again."
 

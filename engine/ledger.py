@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from prefect_chunks.engine.transform.returns import Shape
 from prefect_chunks.sources.records import Row
-from prefect_chunks.storage.arrays import table_from_rows, table_of, to_column
-from prefect_chunks.storage.notes import MIXED, NEGATIVE, WIDE, feature_of, noted, notes_of
-from prefect_chunks.storage.tables import concat, take, to_python
+from prefect_chunks.storage.columns.arrays import table_from_rows, table_of, to_column
+from prefect_chunks.storage.columns.notes import MIXED, NEGATIVE, WIDE, feature_of, noted, notes_of
+from prefect_chunks.storage.columns.tables import concat, take, to_python
 
 CALL = np.dtype([("key", "<u8", 2), ("id", "<u8"), ("rows", "<u4"), ("shape", "<u4")])
 

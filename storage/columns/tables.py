@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from prefect_chunks.storage.arrays import (
+from prefect_chunks.storage.columns.arrays import (
     EXACT_IN_FLOAT,
     HUGE_INTEGER,
     JSON,
@@ -19,8 +19,7 @@ from prefect_chunks.storage.arrays import (
     table_of,
     to_column,
 )
-from prefect_chunks.storage.errors import InexactError
-from prefect_chunks.storage.notes import (
+from prefect_chunks.storage.columns.notes import (
     ABSENT,
     NEGATIVE,
     NULL,
@@ -32,7 +31,8 @@ from prefect_chunks.storage.notes import (
     notes_of,
     strict,
 )
-from prefect_chunks.storage.schemas import is_list, join_schemas, read_schema
+from prefect_chunks.storage.columns.schemas import is_list, join_schemas, read_schema
+from prefect_chunks.storage.errors import InexactError
 
 
 def typed(table: pa.Table) -> pa.Table:

@@ -6,9 +6,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from prefect_chunks.storage.arrays import HUGE_INTEGER, JSON, MOST_STRUCT_FIELDS
-from prefect_chunks.storage.errors import SchemaConflictError
-from prefect_chunks.storage.notes import (
+from prefect_chunks.storage.columns.arrays import HUGE_INTEGER, JSON, MOST_STRUCT_FIELDS
+from prefect_chunks.storage.columns.notes import (
     ABSENT,
     MIXED,
     NEGATIVE,
@@ -20,6 +19,7 @@ from prefect_chunks.storage.notes import (
     noted,
     notes_of,
 )
+from prefect_chunks.storage.errors import SchemaConflictError
 
 
 def is_list(kind: pa.DataType) -> bool:
