@@ -13,7 +13,7 @@ import wrapt
 from prefect_chunks.engine.collector import without_collections
 
 
-class StandIn(wrapt.LazyObjectProxy[Any]):
+class StandIn(wrapt.LazyObjectProxy):  # type: ignore[type-arg]
     def __init__(self, load: Callable[[], Any]) -> None:
         super().__init__(load, interface=object)
 
