@@ -8,7 +8,6 @@ import sysconfig
 from pathlib import Path
 
 from prefect_chunks import map_chunks
-from prefect_chunks.display import print_rows
 
 NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 
@@ -29,4 +28,5 @@ files = [
 result = map_chunks(
     sorted(files), documented_functions, "demo-output", remove_columns=["text"], max_errors=10
 )
-print_rows(result.load().shuffle(seed=0).take(4).to_list())
+for row in result.load().shuffle(seed=0).take(4):
+    print(f"\n{row['path']}: {row['signature']}\n    {row['docstring'].splitlines()[0]}")

@@ -53,7 +53,7 @@ def test_the_demo_needs_no_server_is_quiet_and_reuses_its_work_in_a_new_prefect_
         return run([sys.executable, ROOT / "examples/demo.py"], cwd=tmp_path, env=environment)
 
     first, second = demo("first"), demo("second")
-    assert "signature" in first.stdout
+    assert load(tmp_path / "demo-output").shuffle(seed=0)[0]["signature"] in first.stdout
     assert "decode(self, s, _w=WHITESPACE.match)" in load(tmp_path / "demo-output")["signature"][:]
     assert " 0 calls made" in second.stderr
     said = (first.stderr + second.stderr).splitlines()
