@@ -6,7 +6,7 @@ worker starts, and a worker that imports the user's module never pays for it.
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any
+from typing import Any, SupportsIndex
 
 import wrapt
 
@@ -29,6 +29,9 @@ class StandIn(wrapt.LazyObjectProxy):  # type: ignore[type-arg]
 
     def __reduce__(self) -> Any:
         return copy, (self.__wrapped__,)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.__reduce__()
 
     def __copy__(self) -> Any:
         return copy(self.__wrapped__)

@@ -12,7 +12,7 @@ from harness import Figure, workplace  # isort: skip  It puts the tests' helpers
 import overheads
 from shapes import shapes
 from soak import soak
-from throughput import throughput
+from throughput import again, tenfold, throughput, variations
 
 HERE = Path(__file__).parent
 SCRIPTS = ("formats", "loader", "scale")
@@ -43,6 +43,9 @@ def main() -> None:
     parser.add_argument("--no-slow-peers", action="store_true", help="only datasets and pyarrow")
     parser.add_argument("--chart", type=Path, help="an image file for the first table")
     own = [
+        variations,
+        tenfold,
+        again,
         overheads.start_up,
         overheads.chunks,
         overheads.s3,

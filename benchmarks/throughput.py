@@ -32,7 +32,7 @@ def read_output(output: Path) -> pa.Table:
 
 
 def contender(
-    name: str, script: str, source: Path, rows: int, kind: str = "json", **settings
+    name: str, script: str, source: Path, rows: int, kind: str = "json", copies: int = 1, **settings
 ) -> Contender:
     """Peers that do not keep the order of rows are not held to it."""
     output = source.parent / "output"
@@ -41,7 +41,7 @@ def contender(
         table = read_output(output)
         ids, words = (table[column].to_numpy() for column in ("id", "words"))
         in_order = ids if name.startswith(("prefect-chunks", "datasets", "bare")) else np.sort(ids)
-        assert np.array_equal(in_order, np.arange(rows)), name
+        assert np.array_equal(in_order, np.tile(np.arange(rows), copies)), name
         assert np.array_equal(words, word_count(ids)), name
 
     def prepare() -> None:
@@ -75,52 +75,71 @@ def convert(source: Path, target: Path, kind: str) -> Path:
     return target
 
 
-def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict[str, Figure]:
+def _corpus(folder: Path, scale: float) -> tuple[Path, int, str]:
+    """The input in many files, its rows, and its size in words."""
     rows = int(2 * scale * ROWS_A_GIGABYTE) // FILES * FILES
-    many, one, tenth, size = folder / "many", folder / "one", folder / "tenth", f"{2 * scale:g} GB"
-    corpus(many, rows, FILES)
+    corpus(folder / "many", rows, FILES)
+    return folder / "many", rows, f"{2 * scale:g} GB"
 
-    def pair(source: Path, kind: str = "json", shape=str, count: int = rows) -> list[Contender]:
-        scripts = {"prefect-chunks": peers.OURS, "datasets.map": peers.DATASETS}
-        return [contender(name, shape(code), source, count, kind) for name, code in scripts.items()]
 
-    def bare(source: Path) -> Contender:
-        return contender("bare pyarrow pool", peers.BARE, source, rows)
-
-    others = slower_peers(many, rows) if all_peers else []
-    headline = compare(
-        f"{size} of JSON Lines in {FILES} files, batched",
-        [*pair(many), bare(many), *others],
-        rounds,
-    )
-    compare(f"{size} of JSON Lines, a row function", pair(many, shape=peers.by_row), 1)
-    for kind in ("parquet", "csv"):
-        compare(
-            f"The same rows as {kind}, batched",
-            pair(convert(many, folder / kind, kind), kind),
-            1,
-        )
-        shutil.rmtree(folder / kind)
-    corpus(tenth, rows // 10, 2)
-    compare("A tenth of the JSON Lines, batched", pair(tenth, count=rows // 10), 1)
-
-    one.mkdir()
+def _as_one_file(many: Path) -> Path:
+    (one := many.with_name("one")).mkdir()
     with (one / "all.jsonl").open("wb") as whole:
         whole.writelines(path.read_bytes() for path in sorted(many.iterdir()))
-    compare(f"{size} of JSON Lines in one file, batched", [*pair(one), bare(one)], 1)
-    for source in (many, one):
-        _again(source, rows, rounds)
-        shutil.rmtree(source)
+    return one
+
+
+def _pair(source: Path, rows: int, kind: str = "json", shape=str) -> list[Contender]:
+    scripts = {"prefect-chunks": peers.OURS, "datasets.map": peers.DATASETS}
+    return [contender(name, shape(code), source, rows, kind) for name, code in scripts.items()]
+
+
+def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict[str, Figure]:
+    many, rows, size = _corpus(folder, scale)
+
+    def race(source: Path, files: str, others: list[Contender]) -> dict[str, Figure]:
+        bare = contender("bare pyarrow pool", peers.BARE, source, rows)
+        title = f"{size} of JSON Lines in {files}, batched"
+        return compare(title, [*_pair(source, rows), bare, *others], rounds)
+
+    headline = race(many, f"{FILES} files", slower_peers(many, rows) if all_peers else [])
+    race(_as_one_file(many), "one file", [])
     return headline
+
+
+def variations(folder: Path, scale: float, rounds: int) -> None:
+    many, rows, size = _corpus(folder, scale)
+    compare(f"{size} of JSON Lines, a row function", _pair(many, rows, shape=peers.by_row), 1)
+    for kind in ("parquet", "csv"):
+        source = convert(many, folder / kind, kind)
+        compare(f"The same rows as {kind}, batched", _pair(source, rows, kind), rounds)
+        shutil.rmtree(source)
+
+
+def tenfold(folder: Path, scale: float, rounds: int) -> None:
+    """For memory. The larger input is ten links to each file."""
+    many, rows, size = _corpus(folder, scale)
+    (linked := folder / "linked").mkdir()
+    for number, path in enumerate(10 * sorted(many.iterdir())):
+        os.link(path, linked / f"{number:03}.jsonl")
+    once = contender("prefect-chunks", peers.OURS, many, rows)
+    ten = contender("prefect-chunks, 10 times the input", peers.OURS, linked, rows, copies=10)
+    compare(f"{size} of JSON Lines, batched", [once, ten], 1)
+
+
+def again(folder: Path, scale: float, rounds: int) -> None:
+    many, rows, _ = _corpus(folder, scale)
+    for source in (many, _as_one_file(many)):
+        _again(source, rows, rounds)
 
 
 def _again(source: Path, rows: int, rounds: int) -> None:
     """Rerun with nothing new, and with 1% more rows at the end of the last file."""
     first, last = contender("prefect-chunks", peers.OURS, source, rows), max(source.iterdir())
-    measure(first)
+    print(f"\nThe first run ({source.name}): {measure(first).seconds:.2f} s")
     output, kept, size = source.parent / "output", source.parent / "kept", last.stat().st_size
     unchanged = Contender("prefect-chunks, nothing new", first.command, first.check)
-    compare(f"Again ({source.name})", [unchanged, EMPTY_FLOW], rounds)
+    compare(f"Again ({source.name})", [unchanged, EMPTY_FLOW], 2 * rounds + 1)
     shutil.rmtree(kept, ignore_errors=True)
     shutil.copytree(output, kept, copy_function=os.link)
 
@@ -133,4 +152,4 @@ def _again(source: Path, rows: int, rounds: int) -> None:
     grown = contender("prefect-chunks", peers.OURS, source, rows + rows // 100)
     grown.prepare = append
     redone = contender("datasets.map", peers.DATASETS, source, rows + rows // 100, rounds=1)
-    compare(f"1% appended ({source.name})", [grown, redone, EMPTY_FLOW], rounds)
+    compare(f"1% appended ({source.name})", [grown, redone, EMPTY_FLOW], 2 * rounds - 1)

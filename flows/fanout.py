@@ -3,6 +3,7 @@
 import queue
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -36,18 +37,12 @@ def fan_out(
     """
     survey, options = record.survey, record.request.options
     assert survey
-    joiner, conflict = Joiner(mixable=options.features), None
+    joiner, conflict = _joined(record, options.features), None
     chunks, waiting = survey.plan.chunks, deque(survey.todo)
     cached = deque(sorted(survey.hits)[:MOST_CACHED_TASKS])
     running: dict[int, PrefectFuture[Any]] = {}
     ended: queue.Queue[Chunk] = queue.Queue()
     rows_started = failures_in_a_row = failed_calls = 0
-
-    try:
-        for number, saved in sorted(survey.hits.items()):
-            joiner.add(saved.schema, chunks[number].name)
-    except SchemaConflictError as error:
-        raise _kept(error, record) from None
 
     while waiting or running or cached:
         lease.check()
@@ -71,12 +66,13 @@ def fan_out(
                 if outcome.saved:
                     joiner.add(outcome.saved.schema, chunk.name)
             except SchemaConflictError as error:
-                conflict = conflict or error
+                conflict = error
                 crew.board.stop()
             if conflict or failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
                 waiting.clear()
 
     if conflict:
+        _joined(record, options.features)  # Names the same chunks, whichever finished first.
         raise _kept(conflict, record)
     if any(outcome.saved is None for outcome in record.outcomes.values()):
         raise RunFailedError(_failure(record))
@@ -85,10 +81,19 @@ def fan_out(
             f"{failed_calls} calls failed, more than max_errors={options.max_errors}, so nothing "
             f"was published.\n{_how_to_resume(record)}"
         )
-    in_order = Joiner()
-    for chunk, saved in zip(chunks, record.finished(), strict=True):
-        in_order.add(saved.schema, chunk.name)
-    return in_order
+    return _joined(record, None)
+
+
+def _joined(record: Record, mixable: Collection[str] | None) -> Joiner:
+    """The schemas of the finished chunks, in order."""
+    assert record.survey
+    joiner, chunks = Joiner(mixable=mixable), record.survey.plan.chunks
+    try:
+        for number, saved in record.by_chunk().items():
+            joiner.add(saved.schema, chunks[number].name)
+    except SchemaConflictError as error:
+        raise _kept(error, record) from None
+    return joiner
 
 
 def _outcome(future: PrefectFuture[Any], chunk: Chunk, record: Record) -> Outcome:

@@ -38,9 +38,10 @@ class Record:
     def problems(self) -> list[str]:
         return [outcome.problem for _, outcome in sorted(self.outcomes.items()) if outcome.problem]
 
-    def finished(self) -> list[Saved]:
+    def by_chunk(self) -> dict[int, Saved]:
         """The chunks that have a checkpoint, in order."""
         made = {number: o.saved for number, o in self.outcomes.items() if o.saved}
-        return [
-            saved for _, saved in sorted((made | (self.survey.hits if self.survey else {})).items())
-        ]
+        return dict(sorted((made | (self.survey.hits if self.survey else {})).items()))
+
+    def finished(self) -> list[Saved]:
+        return list(self.by_chunk().values())
