@@ -3,17 +3,18 @@
 Each script takes a folder of inputs, the output, and the kind of input.
 """
 
-START = """
-import glob, os, sys
-source, output, kind = sys.argv[1:]
-files = sorted(glob.glob(source + "/*"))
-
+FUNCTIONS = """
 def count(batch):
     return {"words": [len(text.split()) for text in batch["text"]]}
 
 def count_row(row):
     return {"words": len(row["text"].split())}
 """
+START = f"""
+import glob, os, sys
+source, output, kind = sys.argv[1:]
+files = sorted(glob.glob(source + "/*"))
+{FUNCTIONS}"""
 
 OURS = f"""{START}
 from prefect_chunks import map_chunks

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,13 @@ def read_output(output: Path) -> pa.Table:
     return pyarrow.dataset.dataset(paths, format=kind).to_table(["id", "words"])
 
 
+def _cache(source: Path) -> None:
+    """Each contender finds the input in the OS's cache."""
+    for path in source.iterdir():
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+            shutil.copyfileobj(file, nowhere, 1 << 22)
+
+
 def contender(
     name: str, script: str, source: Path, rows: int, kind: str = "json", copies: int = 1, **settings
 ) -> Contender:
@@ -46,9 +54,7 @@ def contender(
 
     def prepare() -> None:
         remove(output, source.parent / "output-cache")()
-        for path in source.iterdir():  # Each contender finds the input in the OS's cache.
-            with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
-                shutil.copyfileobj(file, nowhere, 1 << 22)
+        _cache(source)
 
     return Contender(name, python(script, source, output, kind), check, prepare, **settings)
 
@@ -135,21 +141,31 @@ def again(folder: Path, scale: float, rounds: int) -> None:
 
 def _again(source: Path, rows: int, rounds: int) -> None:
     """Rerun with nothing new, and with 1% more rows at the end of the last file."""
-    first, last = contender("prefect-chunks", peers.OURS, source, rows), max(source.iterdir())
-    print(f"\nThe first run ({source.name}): {measure(first).seconds:.2f} s")
-    output, kept, size = source.parent / "output", source.parent / "kept", last.stat().st_size
-    unchanged = Contender("prefect-chunks, nothing new", first.command, first.check)
-    compare(f"Again ({source.name})", [unchanged, EMPTY_FLOW], 2 * rounds + 1)
+    output, kept, job = (source.parent / name for name in ("output", "kept", "job.py"))
+    job.write_text(peers.FUNCTIONS)
+    script = peers.OURS.replace("source, count,", f"source, '{job}:count',")
+    program = Path(sys.executable).with_name("prefect-chunks")
+    command = [program, "run", source, f"{job}:count", output, "--batched"]
+
+    def both_ways(count: int, prepare) -> list[Contender]:
+        function = contender("prefect-chunks", script, source, count)
+        function.prepare = prepare
+        return [function, replace(function, name="prefect-chunks run", command=command), EMPTY_FLOW]
+
+    first = measure(contender("prefect-chunks", script, source, rows))
+    print(f"\nThe first run ({source.name}): {first.seconds:.2f} s")
+    compare(f"Nothing new ({source.name})", both_ways(rows, lambda: None), 2 * rounds - 1)
     shutil.rmtree(kept, ignore_errors=True)
     shutil.copytree(output, kept, copy_function=os.link)
+    size = (last := max(source.iterdir())).stat().st_size
 
     def append() -> None:
         shutil.rmtree(output)
         shutil.copytree(kept, output, copy_function=os.link)
         os.truncate(last, size)
         write_jsonl(last, documents(rows // 100, start=rows), "a")
+        _cache(source)
 
-    grown = contender("prefect-chunks", peers.OURS, source, rows + rows // 100)
-    grown.prepare = append
     redone = contender("datasets.map", peers.DATASETS, source, rows + rows // 100, rounds=1)
-    compare(f"1% appended ({source.name})", [grown, redone, EMPTY_FLOW], 2 * rounds - 1)
+    contenders = [*both_ways(rows + rows // 100, append), redone]
+    compare(f"1% appended ({source.name})", contenders, 2 * rounds - 1)

@@ -25,6 +25,7 @@ _LARGEST_CHUNK = 64 << 20
 _SMALLEST_TAIL = 16 << 20
 _FINE_PIECE = 8 << 20  # A worker reads each into the memory that held the one before.
 _BYTES_A_SCAN, _FILES_A_SCAN = 16 << 20, 200  # Worth handing to another process or machine.
+_Scanned = tuple[Input, list[Piece]]
 Groups = dict[str, tuple[int, str]]
 """By the content of a group's first member: how many members it had, and its own content."""
 
@@ -40,6 +41,8 @@ class Memory(msgspec.Struct):
     """The parts of the transform's version, to say what has changed."""
     keys: list[str] = []
     """Of the chunks, to say how far the run has come."""
+    identities: dict[str, str] = {}
+    """By label, of the inputs that have several pieces."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,8 @@ def make_plan(
     known = last if cut == last.cut else Memory(batches=last.batches)
     unknown = [source for source in inputs if source.identity not in known.pieces]
     scan = partial(_scan, cut, scratch)
-    lots = list(lots_of(unknown, lambda source: source.size, _BYTES_A_SCAN, _FILES_A_SCAN))
+    changed = [(s, known.pieces.get(known.identities.get(s.label, ""), [])) for s in unknown]
+    lots = list(lots_of(changed, lambda pair: pair[0].size, _BYTES_A_SCAN, _FILES_A_SCAN))
     in_memory = any(source.value is not None for source in unknown)
     scanned = chain.from_iterable(map(scan, lots) if in_memory else spread(scan, lots))
     found = dict(zip(map(id, unknown), scanned, strict=True))
@@ -129,6 +133,7 @@ def make_plan(
         pieces = found[id(source)][1] if id(source) in found else known.pieces[source.identity]
         if source.identity:
             memory.pieces[source.identity] = pieces
+            memory.identities |= {source.label: source.identity} if pieces[1:] else {}
         in_batch = options.batched and formats.is_document(source)
         if not in_batch and documents:
             end_documents()
@@ -159,12 +164,14 @@ def _choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: C
     return Cut(size, None, align, _FINE_PIECE)
 
 
-def _scan(cut: Cut, scratch: Folder, lot: list[Input]) -> list[tuple[Input, list[Piece]]]:
-    def scanned(source: Input) -> tuple[Input, list[Piece]]:
-        unpacked = formats.unpack(source, cut, scratch)
-        return unpacked, formats.scan(unpacked, cut)
+def _scan(cut: Cut, scratch: Folder, lot: list[_Scanned]) -> list[_Scanned]:
+    """From inputs with their earlier pieces to unpacked ones with their pieces now."""
 
-    return list(ahead(scanned, lot, lot[0].folder.readers if lot[0].folder else 0))
+    def scanned(pair: _Scanned) -> _Scanned:
+        unpacked = formats.unpack(pair[0], cut, scratch)
+        return unpacked, formats.scan(unpacked, cut, pair[1])
+
+    return list(ahead(scanned, lot, folder.readers if (folder := lot[0][0].folder) else 0))
 
 
 def _joined(members: list[Stretch], content: str) -> Stretch:

@@ -30,6 +30,8 @@ del sys.argv[1:]
 from prefect_chunks.engine.worker import main
 main(int(channel), int(board))
 """
+# Left alone, glibc hands each large buffer back to the system, which then clears new pages for the next.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 class WorkerDiedError(ChunksError):
@@ -115,7 +117,12 @@ class _Process(_Worker):
         command = [sys.executable, "-c", _START, *map(str, descriptors), *map(os.fspath, sys.path)]
         try:
             with theirs:
-                process = subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL)
+                process = subprocess.Popen(
+                    command,
+                    pass_fds=descriptors,
+                    stdin=subprocess.DEVNULL,
+                    env=_MALLOC | os.environ,
+                )
         except OSError as error:
             return self._process.set_exception(error)
         self._process.set_result(process)

@@ -1,5 +1,6 @@
 """The one interface to every format, shared by the flow and the loader."""
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -40,9 +41,15 @@ def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
     return module.unpack(source, cut, scratch) if hasattr(module, "unpack") else source
 
 
-def scan(source: Input, cut: Cut) -> list[Piece]:
-    """Cut an unpacked input into pieces, each with a checksum of its content."""
-    return list(_module(source).scan(source, cut))
+def scan(source: Input, cut: Cut, earlier: Sequence[Piece] = ()) -> list[Piece]:
+    """Cut an unpacked input into pieces, each with a checksum of its content.
+
+    `earlier` is what the same cut gave before the input changed, which can save time.
+    """
+    module = _module(source)
+    if earlier and hasattr(module, "rescan"):
+        return list(module.rescan(source, cut, earlier))
+    return list(module.scan(source, cut))
 
 
 def content(source: Input, piece: Piece) -> str:

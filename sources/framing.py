@@ -127,11 +127,16 @@ def filled(spans: Spans, trimmed: Spans | None = None) -> Spans:
     return Spans(spans.starts[kept], spans.stops[kept], spans.used)
 
 
-def blocks(source: Input, frame: Frame, start: int = 0, unit: str = "line") -> Iterator[Block]:
-    """The file from `start` on, in blocks of whole records. Messages count in `unit`."""
+def blocks(
+    source: Input, frame: Frame, start: int = 0, unit: str = "line", above: int | None = None
+) -> Iterator[Block]:
+    """The file from `start` on, in blocks of whole records.
+
+    Messages count in `unit`. `above` is the number of lines before `start`, if that is known.
+    """
     with source.open() as file:
-        above = file.read(start)
-        left, offset, lines, final = 0, start, count_lines(above, 0, start), False
+        lines = count_lines(file.read(start), 0, start) if above is None else above
+        left, offset, final = 0, start, False
         while not final:
             size = left + max(_BLOCK, min(left, LARGEST_RECORD + _BLOCK - left))
             file.seek(offset)  # Reading a record's start again costs less than joining bytes.
@@ -167,10 +172,10 @@ def too_long(offset: int) -> BrokenError:
     )
 
 
-def pieces(file: Iterable[Block], cut: Cut) -> Iterator[Piece]:
-    """Cut the records of consecutive blocks into pieces."""
+def pieces(file: Iterable[Block], cut: Cut, step: int = 0) -> Iterator[Piece]:
+    """Cut the records of consecutive blocks into pieces, of `step` rows if that is settled."""
     cut = replace(cut, size=min(cut.size, cut.fine or cut.size))
-    start = end = first = rows = step = 0
+    start = end = first = rows = 0
     hasher, checksum = xxhash.xxh3_128(), ""
     for data, (starts, stops, used), offset, lines in file:
         view, hashed, counted, taken = memoryview(data), 0, 0, 0

@@ -1,7 +1,8 @@
 """JSON records, however a file holds them: a line each, in an array, or one after another."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from prefect_chunks.sources.framing import SPACE, BrokenError, Spans
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.objects import Objects, outline
 from prefect_chunks.sources.records import Records
+from prefect_chunks.storage.parallel import ahead
+from prefect_chunks.storage.sealed import checksum
 
 _HEAD = 1 << 16
+_THREADS = 2
 _START = rb"(?:\xef\xbb\xbf)?\s*+"
 _ARRAY = re.compile(_START + rb"\[(?![^\n]*\][ \r]*\n\s*[\[{])")  # Unless it is one line of many.
 _OPEN_FIRST_LINE = re.compile(_START + rb'\{[^\n]*+(?<!\})(?<!\}\r)\n[\r\n]*+[ \t"}\]]')
@@ -67,15 +71,36 @@ def _objects(data: bytes, final: bool) -> Spans:
     return framing.trim(data, Spans(starts[:-1], stops, used), SPACE + b",")
 
 
+def _shape(head: bytes) -> str:
+    return "array" if _ARRAY.match(head) else "objects" if _OPEN_FIRST_LINE.match(head) else "lines"
+
+
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     head = source.read(0, _HEAD)
-    if opening := _ARRAY.match(head):
-        shape, blocks = "array", framing.blocks(source, _rest_of_array, opening.end())
-    elif _OPEN_FIRST_LINE.match(head):
-        shape, blocks = "objects", framing.blocks(source, _objects)
-    else:
-        shape, blocks = "lines", framing.blocks(source, _lines)
+    shape, opening = _shape(head), _ARRAY.match(head)
+    frame = {"array": _rest_of_array, "objects": _objects, "lines": _lines}[shape]
+    blocks = framing.blocks(source, frame, opening.end() if opening else 0)
     return (replace(piece, details=shape) for piece in framing.pieces(blocks, cut))
+
+
+def rescan(source: Input, cut: Cut, earlier: Sequence[Piece]) -> Iterable[Piece]:
+    """`scan`, which only hashes the lines before the first change, as when a file has grown."""
+
+    def is_intact(pair: tuple[Piece, Piece]) -> bool:
+        piece, after = pair
+        data = source.read(piece.start, after.start)
+        gap = data[piece.size :]
+        lines_alike = gap in (b"\n", b"\r\n") and len(data) == after.start - piece.start
+        return lines_alike and checksum(memoryview(data)[: piece.size]) == piece.checksum
+
+    kept = 0
+    if not earlier[0].start and earlier[0].details == _shape(source.read(0, _HEAD)) == "lines":
+        kept = sum(takewhile(bool, ahead(is_intact, pairwise(earlier), _THREADS)))
+    if not kept:
+        return scan(source, cut)
+    blocks = framing.blocks(source, _lines, earlier[kept].start, above=earlier[kept].first)
+    rest = framing.pieces(blocks, cut, earlier[0].rows)
+    return [*earlier[:kept], *(replace(piece, details="lines") for piece in rest)]
 
 
 def read(source: Input, piece: Piece) -> Records:

@@ -1,10 +1,11 @@
 """The words that every format shares: an input is cut into pieces, and a piece holds records.
 
-A format is a module with two functions, and sometimes a third:
+A format is a module with two functions, and sometimes two more:
 
     scan(source: Input, cut: Cut) -> Iterable[Piece]       reads the input once, in bounded memory
     read(source: Input, piece: Piece) -> Records           raises if the piece has changed since
     unpack(source: Input, cut: Cut, scratch: Folder) -> Input      for an input that cannot seek
+    rescan(source: Input, cut: Cut, earlier: Sequence[Piece])      a quicker scan after a change
 """
 
 from collections.abc import Mapping

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reading import JSON_VALUES, KEYS, QUICK, columns_of, json_rows, records_of, rows_of, write
 
-from prefect_chunks.sources import framing, objects
+from prefect_chunks.sources import formats, framing, objects
+from prefect_chunks.sources.listing import list_inputs
+from prefect_chunks.sources.model import Cut
 from prefect_chunks.sources.records import Malformed
 from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.columns.tables import to_rows
@@ -151,3 +154,30 @@ def test_a_malformed_first_line_does_not_hide_the_others(tmp_path, first):
 def test_broken_structure_is_an_error_and_never_fewer_rows(text, message):
     with pytest.raises(SourceError, match=message):
         read_text(text)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_scanning_a_changed_file_with_its_earlier_pieces_gives_what_a_fresh_scan_does(
+    tmp_path, seed
+):
+    chance, path, cut = random.Random(seed), tmp_path / "a.jsonl", Cut(rows=3)
+    end = chance.choice([b"\n", b"\r\n"])
+    data = b"".join(b'{"n": %d}%b' % (n, end) for n in range(10, 30))
+    path.write_bytes(data)
+    earlier = formats.scan(*list_inputs(path), cut)
+    at = chance.choice([chance.randrange(len(data)), chance.choice(earlier).end, len(data)])
+    new = chance.choice([b"", b" ", b"7", b"\n", b'{"n": 99}\n'])
+    path.write_bytes(data[:at] + new + data[at + chance.choice([0, 1, len(new), len(data)]) :])
+    (source,) = list_inputs(path)
+    assert formats.scan(source, cut, earlier) == formats.scan(source, cut)
+
+
+def test_lines_before_an_append_are_hashed_but_not_framed_again(tmp_path, monkeypatch):
+    path, cut, framed = tmp_path / "a.jsonl", Cut(rows=10), []
+    path.write_text('{"n": 1}\n' * 100)
+    earlier = formats.scan(*list_inputs(path), cut)
+    path.write_text('{"n": 1}\n' * 105)
+    breaks = framing.breaks
+    monkeypatch.setattr(framing, "breaks", lambda data: framed.append(data) or breaks(data))
+    assert sum(piece.rows for piece in formats.scan(*list_inputs(path), cut, earlier)) == 105
+    assert framed == [b'{"n": 1}\n' * 15]
