@@ -57,9 +57,9 @@ def _say(message: str) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from prefect_chunks.engine.crew import head_start
+    from prefect_chunks.engine.headstart import head_start
 
-    with head_start(arguments.transform, _given(arguments)):
+    with head_start(_job_arguments(arguments), scan=True):
         with without_collections():
             from prefect_chunks.deployments.serving import map_chunks
             from prefect_chunks.flows.quiet import plain_console

@@ -4,6 +4,7 @@ That import takes over a second on one core. Put off until the flow is used, it 
 worker starts, and a worker that imports the user's module never pays for it.
 """
 
+import sys
 from collections.abc import Callable
 from copy import copy
 from typing import Any, SupportsIndex
@@ -11,6 +12,7 @@ from typing import Any, SupportsIndex
 import wrapt
 
 from prefect_chunks.engine.collector import without_collections
+from prefect_chunks.engine.options import ESSENTIALS
 
 
 class StandIn(wrapt.LazyObjectProxy):  # type: ignore[type-arg]
@@ -18,10 +20,12 @@ class StandIn(wrapt.LazyObjectProxy):  # type: ignore[type-arg]
         super().__init__(load, interface=object)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "prefect" in sys.modules:
+            return self.__wrapped__(*args, **kwargs)
         with without_collections():
-            from prefect_chunks.engine.crew import head_start
+            from prefect_chunks.engine.headstart import head_start
 
-        with head_start(args[1] if args[1:] else kwargs.get("transform"), kwargs):
+        with head_start(dict(zip(ESSENTIALS, args, strict=False)) | kwargs, scan=True):
             return self.__wrapped__(*args, **kwargs)
 
     def __repr__(self) -> str:

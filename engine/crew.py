@@ -1,24 +1,24 @@
 """The workers of a run on this machine: starting them, and giving them the transform."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from prefect_chunks.engine.board import Board
 from prefect_chunks.engine.chunk import Order, Outcome, begin_chunk, keys_of_chunk
-from prefect_chunks.engine.options import Options, parse_rate
-from prefect_chunks.engine.planning import Chunk
+from prefect_chunks.engine.headstart import take_spare
+from prefect_chunks.engine.options import parse_rate
+from prefect_chunks.engine.planning import Chunk, Memory
 from prefect_chunks.engine.pool import BystanderError, Pool, WorkerDiedError
-from prefect_chunks.engine.request import Request, worker_count
+from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.shipping import UnsendableError, send
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.engine.transform.drift import watching_drift
-from prefect_chunks.engine.transform.steps import Step
 from prefect_chunks.storage.errors import SourceError, UsageError
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.redact import redact
@@ -45,30 +45,6 @@ def share(total: int | None, parts: int, index: int) -> int | None:
     return total and total // parts + (index < total % parts)
 
 
-_spare: list[Pool] = []
-
-
-@contextmanager
-def head_start(transform: Any, given: Mapping[str, Any]) -> Iterator[None]:
-    """Start a worker for the next run to take, so that its imports overlap Prefect's start-up.
-
-    Whether it needs one is a guess from before the transform is imported. A wrong
-    guess costs only a moment.
-    """
-    options = Options(**{name: given[name] for name in ("workers", "concurrency") if name in given})
-    count = worker_count(options, [Step(transform, {})] if callable(transform) else [])
-    pool = Pool(processes=True) if count and not given.get("cluster") and not _spare else None
-    if pool:
-        _spare.append(pool)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # It was taken.
-            if pool:
-                _spare.remove(pool)
-                pool.close()
-
-
 class Crew:
     spread = staticmethod(in_threads)
 
@@ -77,10 +53,10 @@ class Crew:
         self.width = max(1, request.workers())
         """How many chunks run at once, unless calls are concurrent."""
         self._exits = ExitStack()
-        try:
-            self._pool = _spare.pop() if request.workers() else Pool(processes=False)
-        except IndexError:
-            self._pool = Pool(processes=True)
+        spare = take_spare() if request.workers() else None
+        self._pool = spare.pool if spare else Pool(processes=bool(request.workers()))
+        self.scanned = spare.scanned if spare else Memory()
+        """What was learnt of the input before the run began."""
 
     @property
     def board(self) -> Board:

@@ -7,6 +7,7 @@ from typing import Any
 from prefect_chunks.engine.blocks import call_keys
 from prefect_chunks.engine.crew import in_threads
 from prefect_chunks.engine.options import Options
+from prefect_chunks.engine.planning import Memory
 from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.survey import take_survey
 from prefect_chunks.storage.errors import SourceError, UsageError
@@ -42,7 +43,15 @@ def plan(source: Any, transform: Any, output: Url, **options: Any) -> Forecast:
     with tempfile.TemporaryDirectory() as scratch:
         width = max(1, request.workers())
         survey = take_survey(
-            request, job, inputs, generation, open_folder(scratch), width, in_threads, in_threads
+            request,
+            job,
+            inputs,
+            generation,
+            open_folder(scratch),
+            width,
+            in_threads,
+            in_threads,
+            Memory(),
         )
         survey.lend(lambda chunks: [call_keys(chunk, settings) for chunk in chunks], 1)
     try:

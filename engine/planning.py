@@ -109,7 +109,7 @@ def make_plan(
     scratch: Folder,
     spread: Spread,
 ) -> Plan:
-    cut = _choose_cut(inputs, options, workers, last.cut)
+    cut = choose_cut(inputs, options, workers, last.cut)
     known = last if cut == last.cut else Memory(batches=last.batches)
     unknown = [source for source in inputs if source.identity not in known.pieces]
     scan = partial(_scan, cut, scratch)
@@ -153,7 +153,7 @@ def make_plan(
     return Plan(chunks or [Chunk(0, "", [], 0)], cut, memory, unpacked)
 
 
-def _choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: Cut | None) -> Cut:
+def choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: Cut | None) -> Cut:
     if options.chunk_size:
         return Cut(rows=options.chunk_size)
     align = options.batch_size if options.batched else 1

@@ -156,10 +156,11 @@ def take_survey(
     width: int,
     spread: Spread,
     scan: Spread,
+    scanned: Memory,
 ) -> Survey:
     """Plan the source for `width` workers, and find the chunks that are finished."""
     options, work = request.options, request.work(generation)
-    last = (read_cache(job.folder, PLAN, Memory) if PLAN in job.files else None) or Memory()
+    last = (read_cache(job.folder, PLAN, Memory) if PLAN in job.files else None) or scanned
     plan = make_plan(inputs, options, width, last, scratch, scan)
     code = {} if options.version else {_CODE + k: v for k, v in request.recipe.code.items()}
     plan.memory.recipe = code | request.parts(generation) | _column_types(plan)

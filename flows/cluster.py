@@ -11,7 +11,7 @@ from prefect_chunks.engine.board import Board
 from prefect_chunks.engine.chunk import Order, Outcome
 from prefect_chunks.engine.landing import Landing, Ticket
 from prefect_chunks.engine.options import parse_rate
-from prefect_chunks.engine.planning import Chunk
+from prefect_chunks.engine.planning import Chunk, Memory
 from prefect_chunks.engine.request import Request, cores
 from prefect_chunks.engine.shipping import UnsendableError, send
 from prefect_chunks.engine.station import Setup
@@ -50,7 +50,7 @@ class ClusterCrew:
 
     def __init__(self, request: Request, runner: TaskRunner[Any], ticket: Ticket) -> None:
         self.request, self._runner, self._ticket = request, runner, ticket
-        self.board = Board()
+        self.board, self.scanned = Board(), Memory()
         self.width = request.options.workers or _worker_count(runner) or cores()
         self._shared = bool(request.concurrency or request.options.rate_limit)
 

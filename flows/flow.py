@@ -24,7 +24,7 @@ from prefect.settings import (
 from prefect.states import Completed
 from pydantic_core import to_jsonable_python
 
-from prefect_chunks.engine.crew import head_start
+from prefect_chunks.engine.headstart import head_start
 from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.result import Result
@@ -99,7 +99,7 @@ class ChunksFlow(Flow[..., Result]):
         try:
             run: Any = super().__call__
             shown, after = parameters.summarise(arguments), [*futures, *(wait_for or ())]
-            with head_start(arguments["transform"], arguments), _patience():
+            with head_start(arguments, scan=not get_current_settings().api.url), _patience():
                 result: Result = run(**shown, return_state=return_state, wait_for=after or None)
             return result
         except ChunksError as error:

@@ -13,6 +13,7 @@ from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from prefect_chunks.engine.collector import frozen
 from prefect_chunks.engine.crew import Crew
+from prefect_chunks.engine.headstart import LARGE_INPUT
 from prefect_chunks.engine.landing import Ticket
 from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.result import Access, Result
@@ -34,7 +35,6 @@ from prefect_chunks.storage.sealed import seal
 from prefect_chunks.storage.versions import PLAN, read_manifest
 
 PUBLISHED_EVENT = "prefect-chunks.version.published"
-_LARGE_INPUT = 16 << 20
 Logger = logging.Logger | logging.LoggerAdapter[logging.Logger]
 
 
@@ -88,12 +88,12 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
         crew = ClusterCrew(request, runner, Ticket(job.folder, lease.token))
         scratch = job.checkpoints.sub(SCRATCH)
     exits.enter_context(closing(crew))
-    large = sum(source.size for source in inputs) > _LARGE_INPUT
+    large = sum(source.size for source in inputs) > LARGE_INPUT
     if (large and not head) or isinstance(crew, ClusterCrew):
         crew.warm_up()
 
     survey = take_survey(
-        request, job, inputs, generation, scratch, crew.width, crew.spread, crew.scan
+        request, job, inputs, generation, scratch, crew.width, crew.spread, crew.scan, crew.scanned
     )
     survey.refuse_shrinking()
     record.survey, record.reasons = survey, survey.reasons()

@@ -55,14 +55,17 @@ def wrong_encoding(encoding: str) -> str:
     )
 
 
+def needs_copy(source: Input) -> bool:
+    if source.compression or _is_web(source):
+        return True
+    return source.format in _LINED and encoding_of(source, source.read(0, 4)) != "utf-8"
+
+
 def plain_copy(source: Input, scratch: Folder) -> Input:
     """The input itself if it can be read in ranges, as UTF-8 where it has lines; else a copy."""
-    lined = source.format in _LINED
-    if not (source.compression or _is_web(source)) and (
-        not lined or encoding_of(source, source.read(0, 4)) == "utf-8"
-    ):
+    if not needs_copy(source):
         return source
-    blocks = _blocks(source)
+    blocks, lined = _blocks(source), source.format in _LINED
     return stored(source, scratch, source.format, _as_utf8(source, blocks) if lined else blocks)
 
 

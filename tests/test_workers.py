@@ -144,3 +144,25 @@ def test_an_append_to_a_large_file_redoes_one_chunk_and_one_old_batch(tmp_path, 
     second = map_chunks(source, square, out, **job)
     assert (second.calls, second.chunks_reused) == (3, first.chunks - 1)
     assert second.load()["square"][:] == [n * n for n in range(202_000)]
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_scan_from_before_the_flow_is_used_unless_the_file_has_changed(tmp_path, out, edited):
+    source = tmp_path / "a.jsonl"
+    source.write_text("".join(f'{{"n": {n}, "text": "{n:01000}"}}\n' for n in range(20_000)))
+    time.sleep(2.1)  # A file that is newer than this is never taken as known.
+    code = f"""
+        from prefect_chunks.engine import headstart, planning
+        job = dict(source={str(source)!r}, transform=None, output={out!r}, workers=2)
+        scans, scan = [], planning._scan
+        planning._scan = lambda *given: scans.append(1) or scan(*given)
+        with headstart.head_start(job, scan=True):
+            headstart._spares[0].ready.wait()
+            if {edited}:
+                with open(job["source"], "r+") as file:
+                    file.write('{{"n": 7')
+            from prefect_chunks import map_chunks
+            print(map_chunks(**job).load()["n"][:2], len(scans))
+    """
+    printed = run(script(tmp_path / "main.py", code)).stdout
+    assert printed == ("[7, 1] 1\n" if edited else "[0, 1] 0\n")
