@@ -1,5 +1,6 @@
 """The workers of a run on this machine: starting them, and giving them the transform."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from prefect_chunks.storage.redact import redact
 
 _GRACE = 2.0  # How long calls in flight may take to finish and be saved, once a run is stopped.
 _FEWEST_FOR_WORKERS = 3
+_TURN_SECONDS = 2.0  # How long a chunk waits for the one before it, whose task may have failed.
 _MOST_STORING = 16  # Chunks that may wait for their checkpoints to be written while others run.
 
 
@@ -53,6 +55,7 @@ class Crew:
         self.width = max(1, request.workers())
         """How many chunks run at once, unless calls are concurrent."""
         self._exits = ExitStack()
+        self._placed: threading.Event | None = None
         spare = take_spare() if request.workers() else None
         self._pool = spare.pool if spare else Pool(processes=bool(request.workers()))
         self.scanned = spare.scanned if spare else Memory()
@@ -123,14 +126,21 @@ class Crew:
 
     def job_for(self, order: Order, errors: int) -> Callable[[], Outcome]:
         """What the task for this order calls, given the run's failed calls so far."""
-        return lambda: self._do(order)
+        before, self._placed = self._placed, (placed := threading.Event())
 
-    def _do(self, order: Order) -> Outcome:
+        def job() -> Outcome:
+            if before:  # Tasks start in any order, but chunks should not.
+                before.wait(_TURN_SECONDS)
+            return self._do(order, placed.set)
+
+        return job
+
+    def _do(self, order: Order, placed: Callable[[], None]) -> Outcome:
         """Of several chunks on a worker that died, each is tried alone to find the one at fault."""
         started, retries, alone = time.time(), self.request.options.retries, False
         while True:
             try:
-                outcome: Outcome = self._pool.run(begin_chunk, order, alone=alone)
+                outcome: Outcome = self._pool.run(begin_chunk, order, alone=alone, placed=placed)
                 return outcome
             except WorkerDiedError as error:
                 excused = isinstance(error, BystanderError) and not alone

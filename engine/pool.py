@@ -204,8 +204,14 @@ class Pool:
                 return worker
         return None
 
-    def run(self, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
-        """With `alone`, the worker holds no other request meanwhile."""
+    def run(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        alone: bool = False,
+        placed: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """With `alone`, the worker holds no other request. `placed` is told once one is chosen."""
         with self._changed:
             self._waiting_alone += alone
             worker = self._changed.wait_for(partial(self._take, alone))
@@ -214,6 +220,7 @@ class Pool:
             number, future = worker.book()
             worker.sole = number if alone else None
             self._changed.notify_all()
+        placed()
         worker.send(number, function, arguments)
         return future.result()
 

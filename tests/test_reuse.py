@@ -181,7 +181,7 @@ def test_unchanged_chunks_are_neither_read_nor_rewritten(tmp_path, out, log, mon
     for name in ("scan", "read"):
         real = getattr(formats, name)
         monkeypatch.setattr(
-            formats, name, lambda s, x, real=real: touched.add(s.name) or real(s, x)
+            formats, name, lambda s, *rest, real=real: touched.add(s.name) or real(s, *rest)
         )
     write_jsonl(tmp_path / "b.jsonl", numbered([100]))
     result = map_chunks(tmp_path / "*.jsonl", squarer(log), out, workers=0, keep_versions=1)

@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from jobs import numbered, run, script, squared, squarer, write_jsonl
+from jobs import noted, numbered, run, script, squared, squarer, write_jsonl
 from proxy import proxy
 
 from prefect_chunks import map_chunks, plan
@@ -61,6 +61,12 @@ def test_one_worker_goes_on_calling_while_its_checkpoints_upload(bucket, watched
     )
     assert not four_at_once.broken
     assert result.load().to_list() == squared(range(8))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_worker_calls_in_the_order_of_the_input(out, log, workers):
+    map_chunks(numbered(range(60)), squarer(log), out, chunk_size=1, workers=workers)
+    assert noted(log) == list(range(60))
 
 
 def test_a_chunk_that_was_being_stored_when_another_killed_the_worker_does_not_fail(
