@@ -104,7 +104,7 @@ class _Attempt:
             finally:
                 while len(self.settled) < self.started:
                     time.sleep(0.002)
-                made = self.journal.end()
+                made = self.journal.results()
                 self.failures.forget_records()
                 self._count(self.order.chunk.rows)
             if self._wanted() and min(self.settled, default=0) >= 0:
@@ -130,6 +130,7 @@ class _Attempt:
 
     def _end(self) -> Outcome:
         outcome, journal = self.outcome, self.journal
+        journal.end()  # Only now, since a checkpoint can take longer to write than calls may wait.
         if outcome.saved is None:
             try:
                 journal.save()

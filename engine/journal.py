@@ -66,10 +66,13 @@ class Journal:
                 except Exception as error:
                     self.error = error
 
-    def end(self) -> list[Results]:
-        """Stop saving in the background, and return every result."""
+    def end(self) -> None:
+        """Stop saving in the background."""
         with self._lock:
             self._ended.set()
+
+    def results(self) -> list[Results]:
+        with self._lock:
             self.collect()
             return [*(r for _, _, held in self._files for r in held), *self._unsaved]
 
@@ -124,6 +127,7 @@ class Journal:
 
     def discard(self) -> None:
         """Delete the saved calls, once the chunk's checkpoint holds them."""
+        self.end()
         self._delete(self._files)
 
     def _delete(self, files: Sequence[tuple[int, list[str], Any]]) -> None:

@@ -69,15 +69,16 @@ def test_a_kill_at_every_write_and_delete_ends_like_an_unbroken_run(place, log, 
                 ).write(name, [start.read(name)])
             drain(log)
             killed = run_victim([AFTER, output, log], at_write=point)
-            if "state.json" in files(output):
-                assert rows(output) in (squared(BEFORE), squared(AFTER)), point
+            visible = rows(output) if "state.json" in files(output) else squared(BEFORE)
+            assert visible in (squared(BEFORE), squared(AFTER)), point
+            committed = visible == squared(AFTER)
             saved = status(output).unpublished_calls if len(files(output)) > 2 else 0
             paid = len(drain(log))
             result = job(AFTER, output, log)
             assert (rows(output), result.version) == (squared(AFTER), 1 if first else 2), point
-            # At most the two chunks that were running are lost, and nothing that was saved.
-            assert paid + result.calls <= (6 if first else 3) + 2, point
-            assert result.calls <= 6 - saved, point
+            # Every call falls in the run's last moment, so those that were not saved may be lost.
+            new = 6 if first else 3
+            assert new - paid <= result.calls <= (0 if committed else min(new, 6 - saved)), point
             assert (checkpoints(output), verify(find_job(output))) == ([], []), point
             shapes.append(shape(output))
             if not killed:

@@ -6,10 +6,11 @@ import threading
 import time
 
 import pytest
-from jobs import noted, numbered, run, script, squared, squarer, write_jsonl
+from jobs import checkpoints, noted, numbered, run, script, squared, squarer, write_jsonl
 from proxy import proxy
+from servers import wait_until
 
-from prefect_chunks import map_chunks, plan
+from prefect_chunks import map_chunks, plan, status
 from prefect_chunks.storage.errors import RunFailedError, SourceError
 from prefect_chunks.storage.folder import open_folder
 
@@ -61,6 +62,19 @@ def test_one_worker_goes_on_calling_while_its_checkpoints_upload(bucket, watched
     )
     assert not four_at_once.broken
     assert result.load().to_list() == squared(range(8))
+
+
+def test_calls_are_saved_while_their_checkpoints_are_stuck(bucket, watched, log):
+    saved = []
+
+    def hold(method, path):
+        if is_checkpoint(method, path):
+            saved.append(wait_until(lambda: status(bucket).unpublished_calls == 4, 20))
+
+    watched.fault, options = hold, {"endpoint_url": watched.url}
+    job = {"chunk_size": 4, "workers": 0, "storage_options": options}
+    result = map_chunks(numbered(range(4)), squarer(log), bucket, **job)
+    assert (saved, result.calls, checkpoints(bucket)) == ([True], 4, [])
 
 
 @pytest.mark.parametrize("workers", [0, 1])
