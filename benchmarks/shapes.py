@@ -35,13 +35,16 @@ from prefect_chunks import map_chunks
 map_chunks(*sys.argv[1:4], batched=len(sys.argv) > 4)
 """
 DATASETS = """
-import glob, sys
-from datasets import load_dataset
+import glob, json, sys
+from datasets import Dataset, load_dataset
 source, script, name, output = sys.argv[1:]
 sys.path.insert(0, script)
 import shaped
 files = sorted(glob.glob(source + "/*"))
-rows = load_dataset("json", data_files=files, split="train", cache_dir=output + "-cache")
+if "MB-rows" in source:  # load_dataset fails on records above 1 MB.
+    rows = Dataset.from_generator(lambda: map(json.loads, open(files[0])), cache_dir=output + "-cache")
+else:
+    rows = load_dataset("json", data_files=files, split="train", cache_dir=output + "-cache")
 rows.map(getattr(shaped, name), batched=True, num_proc=2).save_to_disk(output)
 """
 # Through the API alone, so that this process adds little to what the deployment takes.
@@ -51,7 +54,13 @@ import json, os, sys, time, urllib.request
 def call(path, body=None):
     data, kind = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
     request = urllib.request.Request(os.environ["PREFECT_API_URL"] + path, data, kind)
-    return json.load(urllib.request.urlopen(request))
+    for left in range(20, -1, -1):
+        try:
+            return json.load(urllib.request.urlopen(request))
+        except urllib.error.HTTPError as error:
+            if error.code != 503 or not left:  # SQLite is busy. Prefect's client tries again too.
+                raise
+            time.sleep(0.2)
 
 deployment = call("/deployments/name/map-chunks/shapes")["id"]
 run = call(f"/deployments/{deployment}/create_flow_run", {"parameters": json.loads(sys.argv[1])})
@@ -111,8 +120,8 @@ def shapes(folder: Path, scale: float, rounds: int) -> None:
         stdout=DEVNULL,
         stderr=DEVNULL,
     ):
-        for number, (title, (write, name)) in enumerate(SHAPES.items()):
-            source = folder / f"shape{number}"
+        for title, (write, name) in SHAPES.items():
+            source = folder / title.replace(" ", "-")
             _race(title, source, write(source), name, program, output)
 
 

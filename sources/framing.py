@@ -6,8 +6,9 @@ A piece is the range from its first record to its last, so the same frame serves
 
 import codecs
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -56,12 +57,13 @@ def octets(data: Any) -> Any:
     return np.frombuffer(data, np.uint8)
 
 
-def positions(data: Any, byte: int) -> Any:
-    array = octets(data)
-    if len(array) <= _WINDOW:
-        return np.flatnonzero(array == byte)
-    windows = range(0, len(array), _WINDOW)
-    return np.concatenate([np.flatnonzero(array[at : at + _WINDOW] == byte) + at for at in windows])
+def positions(data: Any, *wanted: int) -> Any:
+    """Where any of these bytes are."""
+    array, found = octets(data), []
+    for at in range(0, len(array) or 1, _WINDOW):
+        matches = (array[at : at + _WINDOW] == byte for byte in wanted)
+        found.append(np.flatnonzero(reduce(operator.ior, matches)) + at)
+    return np.concatenate(found)
 
 
 @cache
@@ -75,10 +77,7 @@ def among(values: Any, characters: bytes) -> Any:
 
 def breaks(data: bytes) -> Any:
     """Where the newlines and carriage returns are."""
-    found = positions(data, NEWLINE)
-    if b"\r" in data:
-        return np.sort(np.concatenate([found, positions(data, ord("\r"))]), kind="stable")
-    return found
+    return positions(data, *(b"\n\r" if b"\r" in data else b"\n"))
 
 
 def _line_ends(data: Any) -> Any:
@@ -242,13 +241,16 @@ class Framed(Records):
         return self._text
 
     def _joined(self) -> Any:
-        gaps = self.stops[:-1]
-        if (
-            self.count
-            and (self.starts[1:] == gaps + 1).all()
-            and (octets(self.data)[gaps] == NEWLINE).all()
-        ):
-            return memoryview(self.data)[self.starts[0] : self.stops[-1]]
+        if not self.count:
+            return b""
+        start, stop, gaps = self.starts[0], self.stops[-1], self.starts[1:] - self.stops[:-1]
+        if (octets(self.data)[self.starts[1:] - 1] == NEWLINE).all():
+            if (gaps == 1).all():
+                return memoryview(self.data)[start:stop]
+            if (gaps == 2).all() and (octets(self.data)[self.stops[:-1]] == ord("\r")).all():
+                text = self.data[start:stop].replace(b"\r", b"")
+                if len(text) == stop - start - len(gaps):  # No record has one of its own.
+                    return text
         if self.count < 200:
             return b"\n".join(self.each())
         edges = np.column_stack([self.starts, self.stops]).astype(np.int64)

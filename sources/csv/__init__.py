@@ -19,10 +19,11 @@ from prefect_chunks.sources.unpacking import wrong_encoding
 from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.parallel import ahead
+from prefect_chunks.storage.parallel import ahead, lots_of
 from prefect_chunks.storage.sealed import checksum
 
-_LARGE, _THREADS = 4 << 20, 2  # Arrow parses without the GIL, while the next block is framed.
+_LOT = 4 << 20  # Each look at a column compiles some patterns, so it takes several blocks.
+_THREADS = 2  # Arrow parses without the GIL, while the next blocks are framed.
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -165,18 +166,20 @@ def _surveyed(
     """The file's blocks, whose cells are added to the evidence as they pass."""
     asked = _asked_kinds(source, header.names)
 
-    def parse(block: framing.Block) -> tuple[framing.Block, Rows, list[pa.Array]]:
-        rows = Rows(block.data, block.spans, source.place, block.lines, layout)
-        return block, rows, rows.cells()[0]
+    def parse(lot: list[framing.Block]) -> tuple[list[framing.Block], list[Rows], list[Any]]:
+        rows = [Rows(b.data, b.spans, source.place, b.lines, layout) for b in lot]
+        return lot, rows, [some.cells()[0] for some in rows]
 
     blocks = framing.blocks(source, header.dialect.frame, header.end)
-    for block, rows, columns in ahead(parse, blocks, _THREADS if source.size > _LARGE else 0):
-        for index, cells in enumerate(columns):
-            if index in asked:
-                _require_kind(rows, cells, index, asked[index])
-            else:
-                evidence[index].add(cells)
-        yield block
+    lots = lots_of(blocks, lambda block: len(block.data), _LOT, _LOT)
+    for lot, rows, cells in ahead(parse, lots, _THREADS if source.size > _LOT else 0):
+        for index, column in enumerate(zip(*cells, strict=True)):
+            if index not in asked:
+                evidence[index].add(pa.chunked_array(column))
+                continue
+            for some, values in zip(rows, column, strict=True):
+                _require_kind(some, values, index, asked[index])
+        yield from lot
 
 
 def scan(source: Input, cut: Cut) -> Iterable[Piece]:
