@@ -23,7 +23,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import EMPTY_FLOW, Contender, compare, python, remove, workplace
+from harness import EMPTY_FLOW, Contender, afresh, compare, python, workplace
 
 from prefect_chunks.sources.tfrecord import example_class, masked_crc
 
@@ -132,7 +132,7 @@ def race(title: str, folder: Path, extension: str, files: int, each: int, rounds
 
     def contender(name: str, code: str, kind: str) -> Contender:
         command = python(code, inputs / f"*.{extension}", output, kind)
-        return Contender(name, command, check, remove(output, folder / "output-cache"))
+        return Contender(name, command, check, afresh(inputs, output))
 
     rivals = [contender("load_dataset", THEIRS, theirs)] if theirs else []
     compare(title, [contender("prefect-chunks", OURS, ours), *rivals], rounds)

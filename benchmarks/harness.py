@@ -56,6 +56,18 @@ def remove(*paths: Path) -> Callable[[], None]:
     return prepare
 
 
+def cache(source: Path) -> None:
+    """Read a folder's files, so that each contender finds them in the OS's cache."""
+    for path in source.iterdir():
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+            shutil.copyfileobj(file, nowhere, 1 << 20)
+
+
+def afresh(source: Path, output: Path) -> Callable[[], None]:
+    """Prepares for a first run over `source`."""
+    return lambda: remove(output, Path(f"{output}-cache"))() or cache(source)
+
+
 @contextmanager
 def workplace() -> Iterator[Path]:
     """A scratch folder, with a Prefect server that every child process then uses."""

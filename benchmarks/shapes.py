@@ -9,7 +9,7 @@ from subprocess import DEVNULL
 import pyarrow.compute as pc
 import servers
 from datasets import load_from_disk
-from harness import Contender, compare, python, remove
+from harness import Contender, afresh, compare, python
 from inputs import documents, write_jsonl
 
 JOB = """
@@ -145,7 +145,7 @@ def _race(title: str, source: Path, rows: int, name: str, program: Path, output:
             DATASETS, source, source.parent, name if batched else f"{name}_batch", output
         ),
     }
-    prepare = remove(output, Path(f"{output}-cache"))
+    prepare = afresh(source, output)
     compare(
         title, [Contender(who, command, check, prepare) for who, command in commands.items()], 1
     )

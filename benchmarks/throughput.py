@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.dataset
 import pyarrow.json
 import pyarrow.parquet as pq
-from harness import EMPTY_FLOW, Contender, Figure, compare, measure, python, remove
+from harness import EMPTY_FLOW, Contender, Figure, afresh, cache, compare, measure, python
 from inputs import corpus, documents, word_count, write_jsonl
 
 ROWS_A_GIGABYTE = 975_000
@@ -32,13 +32,6 @@ def read_output(output: Path) -> pa.Table:
     return pyarrow.dataset.dataset(paths, format=kind).to_table(["id", "words"])
 
 
-def _cache(source: Path) -> None:
-    """Each contender finds the input in the OS's cache."""
-    for path in source.iterdir():
-        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
-            shutil.copyfileobj(file, nowhere, 1 << 22)
-
-
 def contender(
     name: str, script: str, source: Path, rows: int, kind: str = "json", copies: int = 1, **settings
 ) -> Contender:
@@ -52,10 +45,7 @@ def contender(
         assert np.array_equal(in_order, np.tile(np.arange(rows), copies)), name
         assert np.array_equal(words, word_count(ids)), name
 
-    def prepare() -> None:
-        remove(output, source.parent / "output-cache")()
-        _cache(source)
-
+    prepare = afresh(source, output)
     return Contender(name, python(script, source, output, kind), check, prepare, **settings)
 
 
@@ -164,7 +154,7 @@ def _again(source: Path, rows: int, rounds: int) -> None:
         shutil.copytree(kept, output, copy_function=os.link)
         os.truncate(last, size)
         write_jsonl(last, documents(rows // 100, start=rows), "a")
-        _cache(source)
+        cache(source)
 
     redone = contender("datasets.map", peers.DATASETS, source, rows + rows // 100, rounds=1)
     contenders = [*both_ways(rows + rows // 100, append), redone]

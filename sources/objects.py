@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from prefect_chunks.sources.framing import Framed, octets
+from prefect_chunks.sources.framing import Framed, octets, positions
 from prefect_chunks.sources.records import Malformed, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
 from prefect_chunks.storage.columns.arrays import EXACT_IN_FLOAT, table_from_rows
@@ -77,8 +77,8 @@ class Objects(Framed):
         if not self.count or (self.stops - self.starts).max() <= DEEPEST:
             return set()
         low = self.starts[0]
-        opening = (octets(self.data)[low : self.stops[-1]] | 0x20) == ord("{")  # And "[".
-        counts = np.diff(np.searchsorted(np.flatnonzero(opening), self.stops - low), prepend=0)
+        opening = positions(memoryview(self.data)[low : self.stops[-1]], *b"[{")
+        counts = np.diff(np.searchsorted(opening, self.stops - low), prepend=0)
         return {
             int(index)
             for index in np.flatnonzero(counts > DEEPEST)

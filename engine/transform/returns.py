@@ -7,6 +7,7 @@ they keep their exact types, and changing `remove_columns` costs no calls.
 import operator
 from collections.abc import Iterable, Mapping, Sized
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,8 +79,31 @@ def from_row_call(result: Any, argument: Row, before: Row) -> tuple[list[Row], S
     single = result if isinstance(result, dict) else _as_dict(result)
     if single is None and (isinstance(result, str | bytes) or not isinstance(result, Iterable)):
         raise _wrong(result, "a dict, or a list of dicts ([] drops the row)")
+    items = [single] if single is not None else result
+    if _is_untouched(argument, before) and _are_flat(items, argument):
+        rows = list(map(dict.copy, items))
+        returned = set().union(*rows)
+    else:
+        rows, returned = _rows(items, argument, before)
+    names = keys_of(rows)
+    for name in (name for name in names if name in before):
+        for row in rows:  # A row that leaves an input column alone keeps the input's value.
+            row.setdefault(name, before[name])
+    echoed = tuple(name for name in names if name in before and name not in returned)
+    return rows, Shape(tuple(names), echoed, tuple(name for name in before if name not in argument))
+
+
+def _are_flat(items: Any, argument: Row) -> bool:
+    """Whether they are a list of new dicts, of which shallow copies are enough."""
+    if type(items) is not list or set(map(type, items)) - {dict} or id(argument) in map(id, items):
+        return False
+    return _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
+
+
+def _rows(items: Iterable[Any], argument: Row, before: Row) -> tuple[list[Row], set[str]]:
+    """A row for each item, and the columns that were returned rather than handed back."""
     rows, returned = [], set[str]()
-    for given in [single] if single is not None else result:
+    for given in items:
         item = given if type(given) is Echo else yielded(given, argument)
         if (row := item if isinstance(item, dict) else _as_dict(item)) is None:
             raise _wrong(item, "dicts in its list")
@@ -89,17 +113,11 @@ def from_row_call(result: Any, argument: Row, before: Row) -> tuple[list[Row], S
             returned.update(row)
             row = {**_frozen(_assigned(argument, before)), **row}
         rows.append(_without_media(row, argument) if type(argument) is Lazy else row)
-    names = keys_of(rows)
-    for name in (name for name in names if name in before):
-        for row in rows:  # A row that leaves an input column alone keeps the input's value.
-            row.setdefault(name, before[name])
-    echoed = tuple(name for name in names if name in before and name not in returned)
-    return rows, Shape(tuple(names), echoed, tuple(name for name in before if name not in argument))
+    return rows, returned
 
 
-_shape = lru_cache(
-    Shape
-)  # Looking one up is quicker than making it, and this is done for each row.
+# Looking one up is quicker than making it, and this is done for each row.
+_shape = lru_cache(Shape)
 
 
 def _is_untouched(argument: Row, before: Row) -> bool:
