@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -35,6 +35,10 @@ class Contender:
 class Figure:
     seconds: float
     megabytes: float
+    cpu: float
+    """Seconds of the process and of those that it waited for."""
+    server_cpu: float
+    """Seconds of the Prefect server meanwhile, on the same cores."""
 
 
 def python(code: str, *arguments: object) -> list[object]:
@@ -90,12 +94,18 @@ def _settle() -> None:
         pass
 
 
+def _server_cpu() -> float:
+    own = psutil.Process().children()
+    return sum(sum(c.cpu_times()[:2]) for c in own if c.cmdline()[2:4] == ["prefect", "server"])
+
+
 def measure(contender: Contender) -> Figure:
     """One run. Memory is the peak of the resident sets of its process tree, added up."""
     contender.prepare()
     _settle()
     with tempfile.TemporaryFile() as log:
         environment = {**os.environ, **contender.environment}
+        cpu, server_cpu = sum(os.times()[2:4]), _server_cpu()
         started, peak = time.perf_counter(), 0
         with servers.process(contender.command, env=environment, stdout=log, stderr=log) as child:
             root, tree, samples = psutil.Process(child.pid), [], 0
@@ -107,11 +117,18 @@ def measure(contender: Contender) -> Figure:
                 samples += 1
                 time.sleep(0.02)
             seconds = time.perf_counter() - started
+        cpu, server_cpu = sum(os.times()[2:4]) - cpu, _server_cpu() - server_cpu
         if child.returncode:
             log.seek(0)
             raise RuntimeError(f"{contender.name} failed:\n{log.read().decode()[-3000:]}")
     contender.check()
-    return Figure(seconds, peak / 1e6)
+    return Figure(seconds, peak / 1e6, cpu, server_cpu)
+
+
+def _typical(runs: Sequence[Figure]) -> Figure:
+    """The median times, and the highest peak."""
+    medians = Figure(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+    return replace(medians, megabytes=max(run.megabytes for run in runs))
 
 
 def compare(title: str, contenders: Sequence[Contender], rounds: int = 3) -> dict[str, Figure]:
@@ -124,13 +141,11 @@ def compare(title: str, contenders: Sequence[Contender], rounds: int = 3) -> dic
         for contender in contenders:
             if number < (contender.rounds or rounds):
                 runs[contender.name].append(measure(contender))
-    figures = {
-        name: Figure(statistics.median(f.seconds for f in own), max(f.megabytes for f in own))
-        for name, own in runs.items()
-    }
+    figures = {name: _typical(own) for name, own in runs.items()}
     first = figures[contenders[0].name].seconds
-    print(f"\n### {title}\n\n| | seconds | ratio | peak MB | runs |\n|---|--:|--:|--:|--:|")
-    for name, figure in figures.items():
-        cells = f"{figure.seconds:.2f} | {figure.seconds / first:.2f} | {figure.megabytes:.0f}"
-        print(f"| {name} | {cells} | {len(runs[name])} |", flush=True)
+    print(f"\n### {title}\n\n| | seconds | ratio | peak MB | CPU s | server's CPU s | runs |")
+    print("|---" + "|--:" * 6 + "|")
+    for name, f in figures.items():
+        cells = f"{f.seconds:.2f} | {f.seconds / first:.2f} | {f.megabytes:.0f} | {f.cpu:.1f}"
+        print(f"| {name} | {cells} | {f.server_cpu:.1f} | {len(runs[name])} |", flush=True)
     return figures

@@ -79,7 +79,8 @@ import daft
 def words(texts):
     return count({{"text": texts.to_pylist()}})["words"]
 
-daft.read_json(files).with_column("words", words(daft.col("text"))).write_parquet(output)
+rows = daft.read_json(files).with_column("words", words(daft.col("text")))
+rows.write_parquet(output, write_mode="overwrite")
 """
 
 DATATROVE = f"""{START}
@@ -89,7 +90,7 @@ from datatrove.pipeline.writers import JsonlWriter
 
 def add_words(documents, rank=0, world_size=1):
     for document in documents:
-        document.metadata["words"] = len(document.text.split())
+        document.metadata.update(count_row({{"text": document.text}}))
         yield document
 
 steps = [

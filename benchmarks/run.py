@@ -10,6 +10,7 @@ from pathlib import Path
 from harness import Figure, workplace  # isort: skip  It puts the tests' helpers on the path.
 
 import overheads
+from reruns import reruns
 from shapes import shapes
 from soak import soak
 from throughput import again, tenfold, throughput, variations
@@ -46,6 +47,7 @@ def main() -> None:
         variations,
         tenfold,
         again,
+        reruns,
         overheads.start_up,
         overheads.chunks,
         overheads.s3,

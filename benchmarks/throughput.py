@@ -49,18 +49,23 @@ def contender(
     return Contender(name, python(script, source, output, kind), check, prepare, **settings)
 
 
+def other_tools(source: Path, rows: int, script=str) -> list[Contender]:
+    """The peers that have an environment of their own."""
+    found, quiet = [], {"DAFT_ANALYTICS_ENABLED": "0", "SCARF_NO_ANALYTICS": "true"}
+    for name, code in (("Daft", peers.DAFT), ("datatrove", peers.DATATROVE)):
+        found.append(contender(name, script(code), source, rows, rounds=1, environment=quiet))
+        found[-1].command = [os.environ.get("PEERS_PYTHON", sys.executable), *found[-1].command[1:]]
+    return found
+
+
 def slower_peers(source: Path, rows: int) -> list[Contender]:
     ray = contender("Ray Data", peers.RAY, source, rows, rounds=1)
     ray.command, ray.environment = (
         [*peers.LOOPBACK_ONLY, *ray.command],
         {"RAY_USAGE_STATS_ENABLED": "0"},
     )
-    found = [contender("plain Prefect tasks", peers.PLAIN_PREFECT, source, rows, rounds=1), ray]
-    for name, script in (("Daft", peers.DAFT), ("datatrove", peers.DATATROVE)):
-        quiet = {"DAFT_ANALYTICS_ENABLED": "0", "SCARF_NO_ANALYTICS": "true"}
-        found.append(contender(name, script, source, rows, rounds=1, environment=quiet))
-        found[-1].command = [os.environ.get("PEERS_PYTHON", sys.executable), *found[-1].command[1:]]
-    return found
+    plain = contender("plain Prefect tasks", peers.PLAIN_PREFECT, source, rows, rounds=1)
+    return [plain, ray, *other_tools(source, rows)]
 
 
 def convert(source: Path, target: Path, kind: str) -> Path:
@@ -85,9 +90,9 @@ def _as_one_file(many: Path) -> Path:
     return one
 
 
-def _pair(source: Path, rows: int, kind: str = "json", shape=str) -> list[Contender]:
+def pair(source: Path, rows: int, kind: str = "json", script=str) -> list[Contender]:
     scripts = {"prefect-chunks": peers.OURS, "datasets.map": peers.DATASETS}
-    return [contender(name, shape(code), source, rows, kind) for name, code in scripts.items()]
+    return [contender(name, script(code), source, rows, kind) for name, code in scripts.items()]
 
 
 def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict[str, Figure]:
@@ -96,7 +101,7 @@ def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict
     def race(source: Path, files: str, others: list[Contender]) -> dict[str, Figure]:
         bare = contender("bare pyarrow pool", peers.BARE, source, rows)
         title = f"{size} of JSON Lines in {files}, batched"
-        return compare(title, [*_pair(source, rows), bare, *others], rounds)
+        return compare(title, [*pair(source, rows), bare, *others], rounds)
 
     headline = race(many, f"{FILES} files", slower_peers(many, rows) if all_peers else [])
     race(_as_one_file(many), "one file", [])
@@ -105,10 +110,10 @@ def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict
 
 def variations(folder: Path, scale: float, rounds: int) -> None:
     many, rows, size = _corpus(folder, scale)
-    compare(f"{size} of JSON Lines, a row function", _pair(many, rows, shape=peers.by_row), 1)
+    compare(f"{size} of JSON Lines, a row function", pair(many, rows, script=peers.by_row), 1)
     for kind in ("parquet", "csv"):
         source = convert(many, folder / kind, kind)
-        compare(f"The same rows as {kind}, batched", _pair(source, rows, kind), rounds)
+        compare(f"The same rows as {kind}, batched", pair(source, rows, kind), rounds)
         shutil.rmtree(source)
 
 
