@@ -25,6 +25,7 @@ Reply = Callable[[int, Any, BaseException | None], None]
 FREE = ...
 """An early reply: the worker can take another request, and the real reply follows."""
 _MOST_HELD = 32 << 20
+_LARGEST_BESIDE = 80 << 20  # Rows past this are stored before more are read.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -64,7 +65,7 @@ class Desk:
             result = work()
             if not isinstance(result, Later):
                 self.reply(number, result, None)
-            elif self._side_by_side:
+            elif self._side_by_side or result.size > _LARGEST_BESIDE:
                 self.reply(number, result.finish(), None)
             else:
                 self._finish_beside(number, result)
