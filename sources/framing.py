@@ -7,7 +7,7 @@ A piece is the range from its first record to its last, so the same frame serves
 import codecs
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, reduce
 from typing import Any, NamedTuple, Self
 
@@ -155,6 +155,14 @@ def blocks(
                 yield Block(data, spans, offset, lines)
                 lines += count_lines(data, 0, spans.used)
             left, offset = len(data) - spans.used, offset + spans.used
+
+
+def joined(run: Sequence[Block]) -> Block:
+    """Consecutive blocks as one."""
+    data = b"".join(memoryview(block.data)[: block.spans.used] for block in run)
+    edges = [np.add(block.spans[:2], block.offset - run[0].offset) for block in run]
+    starts, stops = np.hstack(edges)
+    return run[0]._replace(data=data, spans=Spans(starts, stops, len(data)))
 
 
 def _require_small(data: bytes, spans: Spans) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -246,3 +247,35 @@ def test_files_that_disagree_on_a_type_both_keep_their_values(tmp_path):
     for records in records_of(tmp_path):
         joiner.add(records.as_table().schema)
     assert columns_of(tmp_path) == {"zip": [90210, "08123"]}
+
+
+@pytest.mark.parametrize(("width", "ending"), [(2, "\r\n"), (5, "\n"), (80, "\n")])
+def test_megabytes_of_long_cells_come_out_as_written_whole_and_in_batches(tmp_path, width, ending):
+    chance, names = random.Random(width), [f"c{n}" for n in range(1, width)]
+    texts = [
+        "".join(chance.choices('ab,"\n\0é·', [99, 99, *[1] * 6], k=n)) for n in range(200, 300)
+    ]
+    rows = [
+        {"id": number, **{name: chance.choice(texts) for name in names}}
+        for number in range(24_000 // len(names))
+    ]
+    with (path := tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, rows[0], lineterminator=ending)
+        writer.writeheader()
+        writer.writerows(rows)
+    (records,) = records_of(path)
+    batches = [records.slice(at, at + 70) for at in range(0, len(rows), 70)]
+    assert [row for batch in batches for row in batch.rows()] == rows == records.rows()
+    assert batches[2].slice(3, 5).rows() == rows[143:145]
+
+
+def test_a_bad_cell_or_row_several_megabytes_in_is_named_by_its_line(tmp_path):
+    lines = ["id,text", *(f'{n},"{"x" * 999}\n"' for n in range(6000))]
+    lines[2500], lines[5500] = "1,2,3", "late,y"
+    path = write(tmp_path / "a.csv", "\n".join(lines))
+    with pytest.raises(SourceError, match="line 10999: column 'id'"):
+        records_of(path, read_options={"column_types": {"id": "int64"}})
+    (records,) = records_of(path)
+    before, ragged, after = records.slice(2498, 2501).rows()
+    assert (before["id"], type(ragged), after["id"]) == ("2498", Malformed, "2500")
+    assert records.place(2499) == f"{path}, line 5000"

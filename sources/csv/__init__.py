@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Self
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from prefect_chunks.sources import framing
+from prefect_chunks.sources.csv.cells import split
 from prefect_chunks.sources.csv.dialect import Dialect
 from prefect_chunks.sources.csv.header import Header, read_header
 from prefect_chunks.sources.csv.numbers import TYPES, Evidence, converted, settle
@@ -22,7 +22,8 @@ from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.parallel import ahead, lots_of
 from prefect_chunks.storage.sealed import checksum
 
-_LOT = 4 << 20  # Each look at a column compiles some patterns, so it takes several blocks.
+_LOT = 4 << 20  # Each parse and each look at a column has a fixed cost, so it takes several blocks.
+_PARSED_WHOLE = 4 * _LOT  # For the same reason, the batches of such a piece share one parse.
 _THREADS = 2  # Arrow parses without the GIL, while the next blocks are framed.
 
 
@@ -45,14 +46,21 @@ class Rows(framing.Framed):
     def __init__(self, data: bytes, spans: framing.Spans, place: str, first: int, layout: Layout):
         super().__init__(data, spans, place, first)
         self.layout, self.context = layout, msgspec.json.encode(layout)
+        self._within: tuple[Rows, int] | None = None
+
+    def slice(self, start: int, stop: int) -> Self:
+        part = super().slice(start, stop)
+        part._within = (self, start) if len(self.data) <= _PARSED_WHOLE else None
+        return part
 
     def cells(self) -> tuple[list[pa.Array], dict[int, Malformed]]:
         """The text of the rows that have the right number of cells, and the others by index."""
+        dialect, width = self.layout.dialect, len(self.layout.names)
         try:
-            return self._split(self.text()), {}
+            return split(self.text(), self.count, width, dialect), {}
         except pa.ArrowInvalid:
             pass
-        dialect, width, good, ragged = self.layout.dialect, len(self.layout.names), [], {}
+        good, ragged = [], {}
         for index, row in enumerate(map(bytes, self.each())):
             try:
                 row.decode()
@@ -66,31 +74,7 @@ class Rows(framing.Framed):
                 good.append(row + dialect.delimiter * -extra)
             else:
                 ragged[index] = Malformed.of(_ragged(len(cells), width), row)
-        return self._split(b"\n".join(good)), ragged
-
-    def _split(self, text: Any) -> list[pa.Array]:
-        numbers = list(map(str, range(len(self.layout.names))))
-        if not len(text):
-            return [pa.array([], pa.string()) for _ in numbers]
-        # Arrow would drop a first cell's U+FEFF, and can take a last blank cell for a quoted one.
-        text = self.layout.dialect.unspaced(b"\n%b\n" % text)
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(text)),
-            pyarrow.csv.ReadOptions(  # In a single block, quoted newlines need no option.
-                use_threads=False, block_size=len(text) + 1, column_names=numbers
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.layout.delimiter,
-                quote_char=self.layout.quote or False,
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(numbers, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=False,
-            ),
-        )
-        return [column.chunk(0) for column in table.combine_chunks()]
+        return split(b"\n".join(good), len(good), width, dialect), ragged
 
     def _table(self, cells: list[pa.Array]) -> pa.Table:
         named = zip(self.layout.names, self.layout.kinds, cells, strict=True)
@@ -99,6 +83,8 @@ class Rows(framing.Framed):
         return table_of(columns, len(cells[0]))
 
     def _tabulate(self) -> pa.Table | None:
+        if self._within and (whole := self._within[0].as_table()) is not None:
+            return whole.slice(self._within[1], self.count)
         cells, ragged = self.cells()
         return None if ragged else self._table(cells)
 
@@ -166,19 +152,19 @@ def _surveyed(
     """The file's blocks, whose cells are added to the evidence as they pass."""
     asked = _asked_kinds(source, header.names)
 
-    def parse(lot: list[framing.Block]) -> tuple[list[framing.Block], list[Rows], list[Any]]:
-        rows = [Rows(b.data, b.spans, source.place, b.lines, layout) for b in lot]
-        return lot, rows, [some.cells()[0] for some in rows]
+    def parse(lot: list[framing.Block]) -> tuple[list[framing.Block], Rows, list[pa.Array]]:
+        data, spans, _, lines = framing.joined(lot)
+        rows = Rows(data, spans, source.place, lines, layout)
+        return lot, rows, rows.cells()[0]
 
     blocks = framing.blocks(source, header.dialect.frame, header.end)
     lots = lots_of(blocks, lambda block: len(block.data), _LOT, _LOT)
     for lot, rows, cells in ahead(parse, lots, _THREADS if source.size > _LOT else 0):
-        for index, column in enumerate(zip(*cells, strict=True)):
-            if index not in asked:
-                evidence[index].add(pa.chunked_array(column))
-                continue
-            for some, values in zip(rows, column, strict=True):
-                _require_kind(some, values, index, asked[index])
+        for index, column in enumerate(cells):
+            if index in asked:
+                _require_kind(rows, column, index, asked[index])
+            else:
+                evidence[index].add(column)
         yield from lot
 
 
