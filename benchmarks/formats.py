@@ -2,8 +2,8 @@
 
     python benchmarks/formats.py --megabytes 1 50 500 --files 20000
 
-Sizes are those of the text. Memory is flat if the peak at 500 MB is near that at 50 MB. The first
-table shows what Prefect costs before anything is read.
+Sizes are those of the text. The first table shows what Prefect costs before anything is read.
+Chunks reach their full size at 500 MB, so `--megabytes 500 5000 --alone` shows whether memory is flat.
 """
 
 import argparse
@@ -119,7 +119,9 @@ FORMATS: dict[str, tuple[Callable[[Path, Rows], None], str, str | None]] = {
 SMALL_FILES = ("txt", "jsonl")
 
 
-def race(title: str, folder: Path, extension: str, files: int, each: int, rounds: int) -> None:
+def race(
+    title: str, folder: Path, extension: str, files: int, each: int, options: argparse.Namespace
+) -> None:
     write, ours, theirs = FORMATS[extension]
     inputs, output, made = folder / "inputs", folder / "output", rows(files * each)
     inputs.mkdir()
@@ -134,8 +136,8 @@ def race(title: str, folder: Path, extension: str, files: int, each: int, rounds
         command = python(code, inputs / f"*.{extension}", output, kind)
         return Contender(name, command, check, afresh(inputs, output))
 
-    rivals = [contender("load_dataset", THEIRS, theirs)] if theirs else []
-    compare(title, [contender("prefect-chunks", OURS, ours), *rivals], rounds)
+    rivals = [contender("load_dataset", THEIRS, theirs)] if theirs and not options.alone else []
+    compare(title, [contender("prefect-chunks", OURS, ours), *rivals], options.rounds)
     shutil.rmtree(inputs)
 
 
@@ -145,6 +147,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=20_000, help="small files; 0 for none")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--alone", action="store_true", help="without load_dataset")
     options = parser.parse_args()
     with workplace() as folder:
         compare("Start-up", [EMPTY_FLOW], 2 * options.rounds + 1)
@@ -152,10 +155,10 @@ def main() -> None:
             name = f"{FORMATS[extension][1]} (.{extension})"
             for size in options.megabytes if extension != "txt" else []:
                 title = f"{name}, {size} MB"
-                race(title, folder, extension, 1, size * ROWS_A_MEGABYTE, options.rounds)
+                race(title, folder, extension, 1, size * ROWS_A_MEGABYTE, options)
             if options.files and extension in SMALL_FILES:
                 title = f"{name}, {options.files:,} files of 1 KB"
-                race(title, folder, extension, options.files, 1, options.rounds)
+                race(title, folder, extension, options.files, 1, options)
 
 
 if __name__ == "__main__":
