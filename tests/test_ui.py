@@ -49,6 +49,13 @@ def choose(page, run, action):
     dialog.wait_for(state="hidden")
 
 
+def replace_code(editor, text):
+    """By keys: on a busy machine the editor undoes the selection that `fill` makes."""
+    editor.press("ControlOrMeta+a")
+    editor.press("Backspace")
+    editor.page.keyboard.insert_text(text)
+
+
 def open_report(api, page, run):
     page.goto(f"/v2/artifacts/artifact/{api.artifacts(run, 'markdown')[0]['id']}")
     page.get_by_role("columnheader", name="Calls saved").wait_for()
@@ -135,7 +142,7 @@ def test_a_custom_run_from_the_form_takes_text_numbers_and_json(api, page, proje
         form.get_by_role("textbox", name="output", exact=True).fill("from-the-form")
         form.get_by_role("spinbutton", name="concurrency").fill("3")
         form.get_by_role("textbox", name="rate_limit").fill("1000/second")
-        form.locator(".cm-content").first.fill(json.dumps({"suffix": hostile}))
+        replace_code(form.locator(".cm-content").first, json.dumps({"suffix": hostile}))
         assert form.get_by_role("tab").all_inner_texts() == ["One", "Several"]
         with page.expect_response("**/create_flow_run") as answer:
             page.get_by_role("button", name="Submit").click()
