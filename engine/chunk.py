@@ -29,7 +29,8 @@ from prefect_chunks.sources.records import Malformed, table_of_records
 from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.parts import Saved, Section, write_checkpoint
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.parts import Saved, Section, checkpoint_writer
 
 _Call = tuple[int, bytes, int, Callable[[int], Awaitable[Any]]]
 """A call's position, its key, its number of rows, and a function that makes one attempt."""
@@ -109,7 +110,8 @@ class _Attempt:
                 self._count(self.order.chunk.rows)
             if self._wanted() and min(self.settled, default=0) >= 0:
                 section, table, ledger = self._checkpoint(inputs, Results.join([*borrowed, *made]))
-                return Later(partial(self._store, section, table, ledger), table.nbytes)
+                write = checkpoint_writer(section, table, ledger)
+                return Later(partial(self._store, write), table.nbytes)
         return Later(self._end, 0)
 
     @contextmanager
@@ -121,10 +123,9 @@ class _Attempt:
         except BaseException as error:
             self.failures.fail(error)
 
-    def _store(self, section: Section, table: pa.Table, ledger: bytes) -> Outcome:
+    def _store(self, write: Callable[[Folder, str], Saved]) -> Outcome:
         with self._noting_failure():
-            folder, name = self.setup.checkpoints, new_name(self.prefix, "arrow")
-            self.outcome.saved = write_checkpoint(folder, name, section, table, ledger)
+            self.outcome.saved = write(self.setup.checkpoints, new_name(self.prefix, "arrow"))
             self.journal.discard()
         return self._end()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefect_chunks.sources.model import Cut, Input, Piece
+from prefect_chunks.sources.model import BLOCKS_A_PIECE, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns
 from prefect_chunks.sources.unpacking import stored
 from prefect_chunks.storage.columns.tables import typed
@@ -107,7 +107,9 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             batch.validate(full=True)
             taken = 0
             while taken < len(batch):
-                step = step or cut.step(batch.nbytes, len(batch))
+                step = step or cut.refined(BLOCKS_A_PIECE * batch.nbytes).step(
+                    batch.nbytes, len(batch)
+                )
                 if not held:
                     start, skip = begins, taken
                 wanted = cut.wanted(size, rows, step)

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from msgspec.structs import replace
 
 from prefect_chunks.sources.model import LARGEST_RECORD, Cut, Input, Piece
 from prefect_chunks.sources.records import Records
@@ -181,7 +180,7 @@ def too_long(offset: int) -> BrokenError:
 
 def pieces(file: Iterable[Block], cut: Cut, step: int = 0) -> Iterator[Piece]:
     """Cut the records of consecutive blocks into pieces, of `step` rows if that is settled."""
-    cut = replace(cut, size=min(cut.size, cut.fine or cut.size))
+    cut = cut.refined()
     start = end = first = rows = 0
     hasher, checksum = xxhash.xxh3_128(), ""
     for data, (starts, stops, used), offset, lines in file:

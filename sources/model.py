@@ -19,6 +19,7 @@ from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import checksum
 
 LARGEST_PIECE = 48 << 20  # Rows a piece are a power of two, so pieces are 24 to 48 MB.
+BLOCKS_A_PIECE = 8  # Of rows stored together. A block that two pieces share is read for both.
 LARGEST_RECORD = 64 << 20
 LARGEST_DOCUMENT = 512 << 20
 SMALLEST_ROW = 64  # What a row costs in memory at least, however few bytes it takes in its file.
@@ -61,8 +62,11 @@ class Input:
 
     def read_piece(self, piece: "Piece") -> bytes:
         """The bytes of a piece whose range and checksum are those of the raw file."""
-        data = self.read(piece.start, piece.end)
-        if checksum(data) != piece.checksum:
+        return self.read_checked(piece.start, piece.end, piece.checksum)
+
+    def read_checked(self, start: int, end: int, expected: str) -> bytes:
+        data = self.read(start, end)
+        if checksum(data) != expected:
             raise self.changed()
         return data
 
@@ -100,7 +104,12 @@ class Cut(msgspec.Struct, frozen=True):
     align: int = 1
     """Pieces cut by size hold whole batches of this many rows."""
     fine: int | None = None
-    """A smaller size, for formats that can be read from any record at no extra cost."""
+    """A smaller size, for inputs that can be read in such pieces at little extra cost."""
+
+    def refined(self, least: int = 0) -> "Cut":
+        """This cut at its fine size, or at the `least` that an input is read well in."""
+        size = min(self.size, max(least, self.fine or self.size))
+        return msgspec.structs.replace(self, size=size)
 
     def step(self, size: int, rows: int) -> int:
         """Rows a piece, for an input in which `rows` rows take `size` bytes.

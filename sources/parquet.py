@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefect_chunks.sources import arrow
-from prefect_chunks.sources.model import LARGEST_PIECE, Cut, Input, Piece
+from prefect_chunks.sources.checked import Checked
+from prefect_chunks.sources.model import BLOCKS_A_PIECE, LARGEST_PIECE, Cut, Input, Piece
 from prefect_chunks.sources.records import Records
 from prefect_chunks.sources.unpacking import stored
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.sealed import checksum, digest
+from prefect_chunks.storage.sealed import digest
 
 _BATCH_BYTES = 8 << 20
 
@@ -85,8 +86,10 @@ def _columns(source: Input, parquet: pq.ParquetFile) -> str:
 
 def _cuts(bounds: list[int], cut: Cut, row_size: int) -> list[int]:
     """The rows at which pieces meet: between row groups if it can be, so that each decodes once."""
-    step, cuts = cut.step(row_size, 1), [0]
     between = [] if cut.rows else [b for b in bounds if b % cut.align == 0 or b == bounds[-1]]
+    largest = row_size * max((stop - start for start, stop in pairwise(bounds)), default=0)
+    least = largest if between == bounds else BLOCKS_A_PIECE * largest
+    step, cuts = cut.refined(least).step(row_size, 1), [0]
     while len(cuts) == 1 or cuts[-1] < bounds[-1]:
         at = cuts[-1]
         near = between[bisect_right(between, at + step // 2) : bisect_right(between, at + 2 * step)]
@@ -103,7 +106,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
         spans, size = list(map(_span, groups)), file.seek(0, io.SEEK_END)
         if not all(0 <= start <= end <= size for start, end in spans):
             raise EOFError("its footer points outside it")
-    sums = [checksum(source.read(*span)) for span in spans]
+    sums = [Checked(source).admit(*span) for span in spans]
     bounds = [0, *accumulate(group.num_rows for group in groups)]
     for first, stop in pairwise(_cuts(bounds, cut, row_size)):
         rows = stop - first
@@ -114,42 +117,19 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
         yield Piece(start, end, first, rows, rows * row_size, content, skip=skip)
 
 
-class _Fetched(io.RawIOBase):
-    """A file of which only some ranges are at hand: those whose checksums were compared."""
-
-    def __init__(self, ranges: dict[int, bytes]) -> None:
-        self._ranges, self._starts, self._position = ranges, sorted(ranges), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, 1 << 62)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._starts[bisect_right(self._starts, self._position) - 1]
-        data = self._ranges[start][self._position - start : self._position - start + size]
-        self._position += len(data)
-        return data
-
-
 def read(source: Input, piece: Piece) -> Records:
     with arrow.decoding(source, scanned=True), source.open() as file:
         parquet = _open(file)
     groups = range(piece.start, min(piece.end, parquet.num_row_groups))
     spans = [_span(parquet.metadata.row_group(index)) for index in groups]
-    data = [source.read(*span) for span in spans]
-    if (
-        digest(_columns(source, parquet), [*map(checksum, data)], piece.skip, piece.rows)
-        != piece.checksum
-    ):
+    checked = Checked(source)
+    sums = [checked.admit(*span) for span in spans]
+    if digest(_columns(source, parquet), sums, piece.skip, piece.rows) != piece.checksum:
         raise source.changed()
-    fetched = _Fetched({start: raw for (start, _), raw in zip(spans, data, strict=True)})
     kept, at, stop = [], 0, piece.skip + piece.rows
     with arrow.decoding(source):
         row_size = piece.size // max(1, piece.rows)
-        for batch in _batches(_open(fetched, parquet.metadata), groups, row_size or 1):
+        for batch in _batches(_open(checked, parquet.metadata), groups, row_size or 1):
             if at + len(batch) > piece.skip:
                 kept.append(batch[max(0, piece.skip - at) : stop - at])
                 kept[-1].validate(full=True)

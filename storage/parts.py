@@ -8,7 +8,8 @@ rows and ledger have their own checksums, so damage costs only the chunk that it
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -172,7 +173,9 @@ class Content:
 
 
 def serialized(table: pa.Table) -> Iterator[pa.Buffer]:
-    return (batch.serialize() for batch in table.to_batches(_BATCH_ROWS) if len(batch))
+    """The table's batches, each of which is let go once it has been taken."""
+    batches = deque(batch for batch in table.to_batches(_BATCH_ROWS) if len(batch))
+    return (batches.popleft().serialize() for _ in range(len(batches)))
 
 
 def restored(saved: Saved, schema: pa.Schema) -> Content:
@@ -216,15 +219,22 @@ def write_part(folder: Folder, name: str, schema: pa.Schema, contents: Iterable[
     return part
 
 
-def write_checkpoint(
-    folder: Folder, name: str, section: Section, table: pa.Table, ledger: bytes = b""
-) -> Saved:
-    """Store one chunk in a file of its own. It is durable when this returns."""
+def checkpoint_writer(
+    section: Section, table: pa.Table, ledger: bytes
+) -> Callable[[Folder, str], Saved]:
+    """`write_checkpoint` for later, and for once. It holds no row that it has written."""
     table = with_ranges(table)
     schema = for_datasets(table.schema)
     section = msgspec.structs.replace(section, rows=table.num_rows)
     content = Content(section, schema.serialize().to_pybytes(), serialized(table), ledger)
-    return write_part(folder, name, schema, [content]).saved(folder, name)[0]
+    return lambda folder, name: write_part(folder, name, schema, [content]).saved(folder, name)[0]
+
+
+def write_checkpoint(
+    folder: Folder, name: str, section: Section, table: pa.Table, ledger: bytes = b""
+) -> Saved:
+    """Store one chunk in a file of its own. It is durable when this returns."""
+    return checkpoint_writer(section, table, ledger)(folder, name)
 
 
 @dataclass
