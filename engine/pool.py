@@ -32,6 +32,8 @@ main(int(channel), int(board))
 """
 # Left alone, glibc hands each large buffer back to the system, which then clears new pages for the next.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+# Arrow's allocator keeps freed pages for a second, in which a worker frees over 50 MB.
+_MALLOC["MIMALLOC_PURGE_DELAY"] = "100"
 
 
 class WorkerDiedError(ChunksError):
