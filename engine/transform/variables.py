@@ -2,19 +2,22 @@
 
 import ast
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import inspect
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from prefect_chunks.engine.transform import syntax, writes
 from prefect_chunks.engine.transform.project import Project
 
+CODE = (FunctionType, type, ModuleType, type(functools.cache(int)))
 _MACHINERY = ("_abc_impl", "_is_protocol", "_make", "_replace", "_asdict")
 _FIELD_ASPECTS = ["default", "default_factory", "annotation", "description", "alias", "metadata"]
 _FIELD_ASPECTS += ["title", "examples", "json_schema_extra"]
@@ -33,6 +36,12 @@ class Variable:
 def global_variable(namespace: dict[str, Any], name: str, code: CodeType | None = None) -> Variable:
     tree = syntax.module_tree(code.co_filename if code else namespace.get("__file__") or "")
     return Variable(name, namespace[name], tree, namespace, namespace.get("__name__"))
+
+
+def is_record(value: Any, project: Project) -> bool:
+    """Whether each of its attributes counts on its own."""
+    ours = project.owns(type(value).__module__) and not isinstance(value, type)
+    return hasattr(value, "__dict__") and (ours or isinstance(value, Namespace | SimpleNamespace))
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

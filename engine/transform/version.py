@@ -5,38 +5,33 @@ because reusing a stale row is worse than computing a row again.
 """
 
 import ast
-import builtins
 import dataclasses
 import functools
 import inspect
 import sys
-from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 from prefect_chunks.engine.transform import syntax, writes
+from prefect_chunks.engine.transform.origins import origin_of
 from prefect_chunks.engine.transform.project import Project
-from prefect_chunks.engine.transform.sightings import mark_of, traits_of
+from prefect_chunks.engine.transform.sightings import mark_of
 from prefect_chunks.engine.transform.steps import innermost
-from prefect_chunks.engine.transform.values import ValueHasher, settings_of
+from prefect_chunks.engine.transform.values import ValueHasher
 from prefect_chunks.engine.transform.variables import (
+    CODE,
     Variable,
     closure_of,
     definition,
     elsewhere,
     global_variable,
+    is_record,
     late_imports,
-    names_for,
-    running,
-    sites,
-    trees_of,
 )
-from prefect_chunks.storage.redact import is_secret
 from prefect_chunks.storage.sealed import digest
 
-_CODE = (FunctionType, type, ModuleType, type(functools.cache(int)))
 _CONTAINERS = (list, dict, set, int, float, type(None))
 _HOLDERS = ("__wrapped__", "registry")
 
@@ -173,7 +168,7 @@ class _Walker(ValueHasher):
                     attribute,
                 )
                 variable.module = None if value is sys else variable.module
-            elif self._is_record(value) and attribute in vars(value):
+            elif is_record(value, self.project) and attribute in vars(value):
                 label = f"{label}.{attribute}"
                 variable = dataclasses.replace(variable, value=vars(value)[attribute])
             else:
@@ -187,15 +182,9 @@ class _Walker(ValueHasher):
         ):
             self._maybe_filled.append((key, label, variable, fillers))
             return label
-        if isinstance(variable.value, _CODE):
+        if isinstance(variable.value, CODE):
             return digest(label, self.value(variable.value))
         return self._count(key, label, variable)
-
-    def _is_record(self, value: Any) -> bool:
-        ours = self.project.owns(type(value).__module__) and not isinstance(value, type)
-        return hasattr(value, "__dict__") and (
-            ours or isinstance(value, Namespace | SimpleNamespace)
-        )
 
     def _library_settings(self, variable: Variable) -> None:
         """Count assignments such as `openai.base_url = ...` beside the code that uses the library."""
@@ -216,70 +205,12 @@ class _Walker(ValueHasher):
         return part
 
     def _builder(self, part: str, variable: Variable, live: list[Any]) -> Any:
-        """The code that built the live objects in a variable, and what that code reads."""
-        found, others = (
-            sites(variable, self.project),
-            names_for([variable.value, *live], self.project),
-        )
-        while not found and (other := next(others, None)):
-            found = sites(other, self.project)
-        shown = [v for value in live for v in settings_of(value, 3).values()]
-        shown += vars(variable.value).values() if self._is_record(variable.value) else []
-        texts = {text.rstrip("/") for text in shown if isinstance(text, str)}
-
-        def is_news(name: str, value: Any) -> bool:
-            """Whether it is neither a secret, nor a library, nor among the hashed attributes."""
-            if isinstance(value, _CODE):
-                return self.project.owns(getattr(value, "__module__", None) or value.__name__)
-            return not (
-                is_secret(name, value) or (type(value) is str and value.rstrip("/") in texts)
-            )
-
-        read: list[Any] = []
-        nodes, bindings, unknown, before = [], [], not found, set(self._reached)
-        for site in found:
-            assert site.scope
-            nodes += (own := writes.builders(site.scope, site.name))
-            bindings += writes.bindings(site.scope, site.name)
-            local = running(site, self.project)
-            for head, *attributes in dict.fromkeys(c for n in own for c in syntax.chains(n)):
-                names = site.namespace
-                if head in local and (head not in names or names[head] is not local[head]):
-                    value = functools.reduce(_attribute, attributes, local[head])
-                    names = local if is_news([head, *attributes][-1], value) else names
-                if head != site.name and head in names:
-                    used = dataclasses.replace(site, name=head, value=names[head], namespace=names)
-                    read.append(self._read(site.scope, used, attributes))
-                elif head != site.name and head not in local and not hasattr(builtins, head):
-                    unknown = True  # Such as a parameter of a function that has returned.
-        traits = [traits_of(value) for value in live]
-        inputs = self._inputs([*nodes, *self._reached - before], variable, traits, unknown)
-        read += sorted([name, self.value(text)] for name, text in inputs if is_news(name, text))
-        self.recipe.unexplained += [type(value).__name__ for value in live if unknown]
-        unseen = not found and not trees_of(vars(sys.modules["__main__"])) and bool(variable.name)
-        for value, own_traits in zip(live, traits, strict=True):
-            turns = writes.take_turns(bindings) or (unseen and not any(own_traits.values()))
-            self._live.append((part, value, not unknown, turns))
-        return [syntax.normal(nodes), read]
-
-    def _inputs(
-        self, builders: list[ast.AST], variable: Variable, traits: list[Any], unknown: bool
-    ) -> set[tuple[str, str]]:
-        """The environment variables and program arguments that live objects were built from.
-
-        Those are what the builders read, and what other code reads if an object holds its text.
-        """
-        around = [*builders, *self._reached]
-        if unknown:
-            around += [*trees_of(variable.namespace), *trees_of(vars(sys.modules["__main__"]))]
-        held = {text for found in traits for text in found.values() if type(text) is str} - {""}
-        inputs = {*syntax.environment_reads(builders, variable.namespace)}
-        inputs |= {e for e in syntax.environment_reads(around, variable.namespace) if e[1] in held}
-        parses = (getattr(n, "attr", "") for node in around for n in ast.walk(node))
-        if unknown or not {"parse_args", "parse_known_args"}.isdisjoint(parses):
-            words = {text for word in sys.argv[1:] for text in (word, word.partition("=")[2])}
-            inputs |= {("", text) for text in words & held}
-        return inputs
+        origin = origin_of(variable, live, self, self._read, self._reached)
+        if not origin.explained:
+            self.recipe.unexplained += [type(value).__name__ for value in live]
+        for value, turns in zip(live, origin.turns, strict=True):
+            self._live.append((part, value, origin.explained, turns))
+        return origin.content
 
     def _namespace(self, namespace: dict[str, Any]) -> None:
         """Count all of a module, because which of its names are used cannot be told."""
@@ -333,10 +264,6 @@ class _Walker(ValueHasher):
         for n, (part, value, explained, turns) in enumerate(self._live):
             if mark := mark_of(value, digest(version, part, n), explained, turns, self):
                 self._replace(part, digest(self.parts[part], mark))
-
-
-def _attribute(value: Any, name: str) -> Any:
-    return getattr(value, "__dict__", {}).get(name, value)
 
 
 def recipe_of(functions: Sequence[Any], arguments: Mapping[str, Any]) -> Recipe:
