@@ -122,11 +122,17 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             yield piece()
 
 
+def _schema(source: Input) -> pa.Schema:
+    """From its own bytes alone: opening a remote file would fetch megabytes for every piece."""
+    head = source.read(0, 8)
+    length = int.from_bytes(head.removeprefix(END_OF_STREAM[:4])[:4], "little")
+    return pa.ipc.open_stream(source.read(0, len(head) + length)).schema
+
+
 def read(source: Input, piece: Piece) -> Columns:
     assert source.folder
     with decoding(source, scanned=True):
-        with source.open() as file:
-            schema = pa.ipc.open_stream(file).schema
+        schema = _schema(source)
         if source.folder.is_local:
             with pa.memory_map(source.folder.path(source.name)) as file:
                 data = file.read_buffer()[piece.start : piece.end]

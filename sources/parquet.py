@@ -18,6 +18,7 @@ from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
 _BATCH_BYTES = 8 << 20
+_FOOTERS_A_PIECE = 50  # Every read parses the whole footer, so pieces stay much larger than it.
 
 
 def _open(file: Any, metadata: Any = None) -> pq.ParquetFile:
@@ -84,12 +85,12 @@ def _columns(source: Input, parquet: pq.ParquetFile) -> str:
     return arrow.columns(source, pa.Table.from_batches([], parquet.schema_arrow), 0).key().hex()
 
 
-def _cuts(bounds: list[int], cut: Cut, row_size: int) -> list[int]:
+def _cuts(bounds: list[int], cut: Cut, row_size: int, footer: int) -> list[int]:
     """The rows at which pieces meet: between row groups if it can be, so that each decodes once."""
     between = [] if cut.rows else [b for b in bounds if b % cut.align == 0 or b == bounds[-1]]
     largest = row_size * max((stop - start for start, stop in pairwise(bounds)), default=0)
     least = largest if between == bounds else BLOCKS_A_PIECE * largest
-    step, cuts = cut.refined(least).step(row_size, 1), [0]
+    step, cuts = cut.refined(max(least, _FOOTERS_A_PIECE * footer)).step(row_size, 1), [0]
     while len(cuts) == 1 or cuts[-1] < bounds[-1]:
         at = cuts[-1]
         near = between[bisect_right(between, at + step // 2) : bisect_right(between, at + 2 * step)]
@@ -108,7 +109,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             raise EOFError("its footer points outside it")
     sums = [Checked(source).admit(*span) for span in spans]
     bounds = [0, *accumulate(group.num_rows for group in groups)]
-    for first, stop in pairwise(_cuts(bounds, cut, row_size)):
+    for first, stop in pairwise(_cuts(bounds, cut, row_size, parquet.metadata.serialized_size)):
         rows = stop - first
         start = bisect_right(bounds, first) - 1
         end = bisect_left(bounds, stop) if rows else start

@@ -11,6 +11,9 @@ from proxy import proxy
 from servers import wait_until
 
 from prefect_chunks import map_chunks, plan, status
+from prefect_chunks.engine.board import Board
+from prefect_chunks.engine.station import Later
+from prefect_chunks.engine.worker import FREE, Desk
 from prefect_chunks.storage.errors import RunFailedError, SourceError
 from prefect_chunks.storage.folder import open_folder
 
@@ -186,3 +189,14 @@ def test_a_scan_from_before_the_flow_is_used_unless_the_file_has_changed(tmp_pat
     """
     printed = run(script(tmp_path / "main.py", code)).stdout
     assert printed == ("[7, 1] 1\n" if edited else "[0, 1] 0\n")
+
+
+@pytest.mark.parametrize(("megabytes", "replies"), [(64, [FREE, "stored"]), (100, ["stored"])])
+def test_a_worker_takes_more_beside_a_usual_chunk_but_not_beside_a_huge_one(megabytes, replies):
+    heard = []
+    desk = Desk(Board(), lambda _, value, error: heard.append(error or value))
+    desk.requests.put((0, lambda _: Later(lambda: "stored", megabytes << 20), ()))
+    desk.requests.put(None)
+    desk.serve()
+    wait_until(lambda: "stored" in heard)
+    assert heard == replies
