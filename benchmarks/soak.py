@@ -6,6 +6,7 @@ import time
 import uuid
 from pathlib import Path
 
+import servers
 from jobs import drain, note, numbered, write_jsonl
 from victims import victims
 
@@ -13,41 +14,53 @@ from prefect_chunks import load, map_chunks
 from prefect_chunks.storage.errors import NotPublishedError
 
 
-def job(folder: str, chunk_size: int, pause: float) -> None:
+def job(folder: str, output: str, chunk_size: int, workers: int, pause: float) -> None:
     def square(row):
         time.sleep(float(os.environ["PAUSE"]))
         note(f"{folder}/log", row["n"])
         return {"square": row["n"] ** 2, "call": uuid.uuid4().hex}
 
     os.environ["PAUSE"] = str(pause)
-    map_chunks(f"{folder}/in.jsonl", square, f"{folder}/out", chunk_size=chunk_size, workers=0)
+    map_chunks(f"{folder}/in.jsonl", square, output, chunk_size=chunk_size, workers=workers)
 
 
-def published(folder: Path) -> list[dict]:
+def published(output: str) -> list[dict]:
     try:
-        return load(folder / "out").to_list()
+        return load(output).to_list()
     except NotPublishedError:
         return []
 
 
 def soak(folder: Path, scale: float, rounds: int) -> None:
+    for name in ("disk", "s3", "server"):
+        (folder / name).mkdir()
+    _soak("local disk", folder / "disk", f"{folder}/disk/out", int(500 * scale))
+    with servers.s3(folder / "server") as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        servers.s3_client(url).create_bucket(Bucket="soak")
+        _soak("S3", folder / "s3", "s3://soak/out", int(200 * scale))
+
+
+def _soak(place: str, folder: Path, output: str, wanted: int) -> None:
     """The input grows and is shuffled after each publish. A result, once published, never changes."""
-    chance, wanted = random.Random(0), int(500 * scale)
+    chance = random.Random(0)
     numbers, calls, before = list(range(30)), {}, []
     kills = versions = made = 0
     write_jsonl(folder / "in.jsonl", numbered(numbers))
     with victims("soak:job") as run:
         while kills < wanted or before != numbers:
+            workers = chance.choice([0, 0, 2])
             # By the clock, which can strike inside a write, or just before a chosen write.
             when = (
-                {"after": chance.uniform(0.15, 1.0)}
+                {"after": chance.uniform(0.15, 1.0) + (0.8 if workers else 0)}
                 if chance.random() < 0.5
                 else {"at_write": chance.randrange(14)}
             )
-            arguments = [str(folder), chance.choice([20, 50, 1000]), chance.choice([0, 0.03])]
+            size, pause = chance.choice([20, 50, 1000]), chance.choice([0, 0.03])
+            arguments = [str(folder), output, size, workers, pause]
             kills += run(arguments, **(when if kills < wanted else {}))
             made += len(drain(folder / "log"))
-            rows = published(folder)
+            rows = published(output)
             assert [row["n"] for row in rows] in (before, numbers)
             assert all(row["square"] == row["n"] ** 2 for row in rows)
             assert all(calls.setdefault(row["n"], row["call"]) == row["call"] for row in rows)
@@ -58,5 +71,6 @@ def soak(folder: Path, scale: float, rounds: int) -> None:
                     numbers = [*numbers[gone:], *range(len(calls), len(calls) + 20)]
                     chance.shuffle(numbers)
                     write_jsonl(folder / "in.jsonl", numbered(numbers))
-    print(f"\n### Soak\n\n{kills} kills, {versions} versions, {len(calls):,} rows, {made:,} calls.")
+    print(f"\n### Soak on {place}\n")
+    print(f"{kills} kills, {versions} versions, {len(calls):,} rows, {made:,} calls.")
     print("No row was lost, repeated or changed.")
