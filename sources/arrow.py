@@ -93,6 +93,11 @@ def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
     return stored(source, scratch, "arrow", _rewritten(source))
 
 
+def _step(cut: Cut, first: pa.RecordBatch) -> int:
+    size, rows = BLOCKS_A_PIECE * first.nbytes, BLOCKS_A_PIECE * len(first)
+    return cut.refined(size, rows).step(size, rows)
+
+
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     held: list[pa.RecordBatch] = []
     start = end = skip = first = rows = size = step = 0
@@ -107,9 +112,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             batch.validate(full=True)
             taken = 0
             while taken < len(batch):
-                step = step or cut.refined(BLOCKS_A_PIECE * batch.nbytes).step(
-                    batch.nbytes, len(batch)
-                )
+                step = step or _step(cut, batch)
                 if not held:
                     start, skip = begins, taken
                 wanted = cut.wanted(size, rows, step)

@@ -106,10 +106,10 @@ class Cut(msgspec.Struct, frozen=True):
     fine: int | None = None
     """A smaller size, for inputs that can be read in such pieces at little extra cost."""
 
-    def refined(self, least: int = 0) -> "Cut":
-        """This cut at its fine size, or at the `least` that an input is read well in."""
-        size = min(self.size, max(least, self.fine or self.size))
-        return msgspec.structs.replace(self, size=size)
+    def refined(self, size: int = 0, rows: int = 0) -> "Cut":
+        """This cut at its fine size, but with room for `rows` rows in `size` bytes."""
+        wanted = max(size, rows * SMALLEST_ROW, self.fine or self.size)
+        return msgspec.structs.replace(self, size=min(self.size, wanted))
 
     def step(self, size: int, rows: int) -> int:
         """Rows a piece, for an input in which `rows` rows take `size` bytes.

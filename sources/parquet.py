@@ -88,9 +88,10 @@ def _columns(source: Input, parquet: pq.ParquetFile) -> str:
 def _cuts(bounds: list[int], cut: Cut, row_size: int, footer: int) -> list[int]:
     """The rows at which pieces meet: between row groups if it can be, so that each decodes once."""
     between = [] if cut.rows else [b for b in bounds if b % cut.align == 0 or b == bounds[-1]]
-    largest = row_size * max((stop - start for start, stop in pairwise(bounds)), default=0)
-    least = largest if between == bounds else BLOCKS_A_PIECE * largest
-    step, cuts = cut.refined(max(least, _FOOTERS_A_PIECE * footer)).step(row_size, 1), [0]
+    largest = max((stop - start for start, stop in pairwise(bounds)), default=0)
+    rows = largest if between == bounds else BLOCKS_A_PIECE * largest
+    step = cut.refined(max(rows * row_size, _FOOTERS_A_PIECE * footer), rows).step(row_size, 1)
+    cuts = [0]
     while len(cuts) == 1 or cuts[-1] < bounds[-1]:
         at = cuts[-1]
         near = between[bisect_right(between, at + step // 2) : bisect_right(between, at + 2 * step)]

@@ -38,6 +38,15 @@ def test_a_parquet_piece_is_one_whole_row_group_where_batches_fit_it(tmp_path, r
     assert [piece.rows for piece in pieces_of(table, path)] == [rows] * (9000 // rows)
 
 
+def test_narrow_rows_do_not_split_a_row_group_or_a_batch(tmp_path):
+    table = pa.table({"n": range(100_000)})
+    pq.write_table(table, path := tmp_path / "a.parquet", 50_000)
+    assert [piece.rows for piece in pieces_of(table, path)] == [50_000] * 2
+    with pa.ipc.new_stream(path := tmp_path / "a.arrow", table.schema) as out:
+        out.write_table(table, 10_000)
+    assert len(pieces_of(table, path)) == 2
+
+
 def test_row_groups_that_batches_do_not_fit_are_seldom_decoded_twice(tmp_path):
     pq.write_table(table := texts(20_480), path := tmp_path / "a.parquet", 512)
     pieces = pieces_of(table, path)
