@@ -6,6 +6,7 @@ that strays from that schema goes through Python objects instead.
 """
 
 import json
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,7 +24,7 @@ DEEPEST = 200
 _WINDOW = 2 << 20
 _SAMPLES = (1, 32)
 _FEWEST_FOR_ARROW = 64
-_decode = msgspec.json.Decoder(dict).decode
+_DECODER = msgspec.json.Decoder(dict)
 _MARKS = bytes(byte in b'"[]{},' for byte in range(256))
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
@@ -61,17 +62,23 @@ def outline(data: bytes) -> Outline:
 
 class Objects(Framed):
     def rows(self) -> list[Row | Malformed]:
-        records, deep = self.each(), self._too_deep()
-        try:
-            if not deep:
-                return list(map(_decode, records))
-        except (ValueError, RecursionError):
-            pass
+        deep = self._too_deep()
+        if not deep and self._are_braced():
+            with suppress(ValueError, RecursionError):
+                rows: list[Any] = _DECODER.decode_lines(self.text())
+                if len(rows) == self.count:
+                    return rows
         too_deep = f"nested deeper than the limit of {DEEPEST} levels"
         return [
             Malformed.of(too_deep, record) if index in deep else _parse(record)
-            for index, record in enumerate(records)
+            for index, record in enumerate(self.each())
         ]
+
+    def _are_braced(self) -> bool:
+        """Then two halves cannot pass for one record, when a parser is given the whole text."""
+        array = octets(self.data)
+        opened, closed = array[self.starts] == ord("{"), array[self.stops - 1] == ord("}")
+        return bool((opened & closed).all())
 
     def _too_deep(self) -> set[int]:
         if not self.count or (self.stops - self.starts).max() <= DEEPEST:
@@ -86,11 +93,7 @@ class Objects(Framed):
         }
 
     def _tabulate(self) -> pa.Table | None:
-        array = octets(self.data)
-        # With braces at both ends of each, two halves cannot pass for one record.
-        if self.count < _FEWEST_FOR_ARROW or not (
-            (array[self.starts] == ord("{")).all() and (array[self.stops - 1] == ord("}")).all()
-        ):
+        if self.count < _FEWEST_FOR_ARROW or not self._are_braced():
             return None
         text, tried = pa.py_buffer(self.text()), None
         for count in _SAMPLES:
@@ -109,11 +112,11 @@ class Objects(Framed):
 
 def _read(text: pa.Buffer, schema: pa.Schema) -> pa.Table | None:
     try:
-        table = pyarrow.json.read_json(
+        table = pyarrow.json.open_json(  # read_json would start a thread each time.
             pa.BufferReader(text),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
-        )
+        ).read_all()
         table.validate(full=True)
     except pa.ArrowException:
         return None
@@ -146,7 +149,7 @@ def _is_exact(array: pa.Array) -> bool:
 def _parse(record: memoryview) -> Row | Malformed:
     """The standard parser also takes NaN, Infinity and a byte-order mark, and explains itself."""
     try:
-        row: Row = _decode(record)
+        row: Row = _DECODER.decode(record)
         return row
     except (ValueError, RecursionError):
         pass

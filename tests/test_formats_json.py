@@ -130,6 +130,14 @@ def test_a_malformed_record_stands_alone_with_its_line(template, record, reason,
     assert found[1][1].endswith("a.json, line 3")
 
 
+@pytest.mark.parametrize("halves", ['{"a":\n1}', '{"a": [{}\n{}]}', '{"a": "}\n{"}', '{"a": {}\n}'])
+@pytest.mark.parametrize("doubled", ["", '\n{"a": 1} {"a": 2}'])
+def test_lines_that_are_not_one_record_each_never_add_up_to_rows(tmp_path, halves, doubled):
+    first, *rest = rows_of(write(tmp_path / "a.jsonl", f'{{"a": 0}}\n{halves}{doubled}'))
+    assert first == {"a": 0}
+    assert [type(row) for row in rest] == [Malformed] * (2 + bool(doubled))
+
+
 def test_nesting_up_to_the_limit_is_kept(tmp_path):
     text = '{"a": ' * 200 + '"[[["' + "}" * 200
     assert columns_of(write(tmp_path / "a.jsonl", text)) == {"a": [json.loads(text)["a"]]}

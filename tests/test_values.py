@@ -69,6 +69,19 @@ def test_awkward_values_stay_exact(values):
     assert [type(v) is bool for v in back] == [type(v) is bool for v in values]
 
 
+@pytest.mark.parametrize("count", [1, 14, 15, 16, 2**16 - 2, 2**16 - 1])
+@pytest.mark.parametrize("number", [0, -32, 127, 203, 50_000, -0.0, 0.1])
+def test_many_numbers_keep_their_type_and_hide_no_last_value_of_another(number, count):
+    _, array = to_column("x", [number] * (count + 1))
+    assert array.type == (pa.int64() if type(number) is int else pa.float64())
+    assert repr(set(array.to_pylist())) == repr({number})
+    late = [None, True, "", [], {}, "12345678", 2**62, 2**63, -33, 1.5, math.inf]
+    for value in late if count < 100 else late[:2]:
+        back = stored([number] * count + [value])
+        assert back == [number] * count + [value]
+        assert (back[-1] is True) == (value is True)
+
+
 @pytest.mark.parametrize(
     "values",
     [

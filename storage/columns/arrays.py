@@ -12,10 +12,12 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -31,6 +33,9 @@ _IMAGE = "image"
 _NONE = type(None)
 _SIMPLE = {bool: pa.bool_(), float: pa.float64(), dt.date: pa.date32()}
 _INFERRED = {Decimal, dt.timedelta, dt.time}
+# From MessagePack's specification.
+_PACKED_FLOAT, _FLOAT = np.dtype([("tag", "u1"), ("value", ">f8")]), 0xCB
+_LEAST_IN_A_BYTE = -32
 _KNOWN = {str, bytes, int, dict, list, np.ndarray, dt.datetime, *_SIMPLE, *_INFERRED}
 
 
@@ -79,6 +84,8 @@ def to_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
 
 
 def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
+    if (numbers := _numbers(values)) is not None:
+        return pa.array(numbers)
     kinds = set(map(type, values)) - {_NONE}
     if not kinds:
         return pa.nulls(len(values))
@@ -113,6 +120,27 @@ def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     if depth >= _DEEPEST_TYPE:
         return json_array(values)
     return (_structs if kind is dict else _lists)(values, path, notes, depth + 1)
+
+
+def _numbers(values: list[Any]) -> Any:
+    """A NumPy array, if all are integers or all are floats, as tokens and embeddings are.
+
+    msgspec checks their types several times as fast as Python can. Where its encoding gives each
+    the same width, that is also the quickest way to their values.
+    """
+    count = len(values)
+    if not count or type(values[0]) not in (int, float):
+        return None
+    header = 1 if count < 16 else 3 if count < 1 << 16 else 5
+    with suppress(TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        packed = np.frombuffer(msgspec.msgpack.encode(values), np.int8, offset=header)
+        if type(values[0]) is float:
+            floats = packed.view(_PACKED_FLOAT)
+            return floats["value"].astype(np.float64) if (floats["tag"] == _FLOAT).all() else None
+        if len(packed) == count and packed.min() >= _LEAST_IN_A_BYTE:
+            return packed.astype(np.int64)
+        return np.fromiter(msgspec.convert(values, list[int]), np.int64, count)
+    return None
 
 
 def _from_objects(
@@ -183,7 +211,10 @@ def _lists(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     if type(present[0]) is np.ndarray and len({(v.dtype, v.shape[1:]) for v in present}) == 1:
         items = _from_numpy(np.concatenate(present), f"{path}[]", notes, depth)
     else:
-        items = _build(list(chain.from_iterable(present)), f"{path}[]", notes, depth)
+        flat: list[Any] = []
+        for value in present:
+            flat.extend(value)
+        items = _build(flat, f"{path}[]", notes, depth)
     offsets = np.cumsum([0, *(0 if value is None else len(value) for value in values)])
     return list_array(offsets, items, _null_mask(values, present))
 
