@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import CHECKPOINT, Job
+from prefect_chunks.storage.parallel import ahead, lots_of
 from prefect_chunks.storage.parts import Inspection, Part, Saved, inspect_part
 from prefect_chunks.storage.versions import DATA, STAMPS, File, read_cache
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Sequence[Any]]
 """Applies a picklable function to each item: in threads here, or on a cluster."""
+_Stored = tuple[Folder, str, Part | None]
+_BYTES_A_LOT, _FILES_A_LOT = 16 << 20, 4000
 
 
 @dataclass
@@ -27,8 +31,10 @@ class Inventory:
     """Their names."""
 
 
-def _inspect(file: tuple[Folder, str, Part | None]) -> Inspection:
-    return inspect_part(*file)
+def _inspect(lot: list[_Stored]) -> list[Inspection]:
+    """Small local files are quickest in turn, and remote ones many at a time."""
+    readers = max((folder.readers for folder, _, _ in lot[1:]), default=0)
+    return list(ahead(lambda file: inspect_part(*file), lot, readers))
 
 
 def take_inventory(job: Job, work: str | None, spread: Spread, trust: bool = True) -> Inventory:
@@ -41,7 +47,7 @@ def take_inventory(job: Job, work: str | None, spread: Spread, trust: bool = Tru
     published: dict[str, File] = {}
     for manifest in sorted(history.kept.values(), key=lambda m: -m.version):
         published.update((file.name, file) for file in manifest.stored)
-    files: list[tuple[Folder, str, Part | None]] = [
+    files: list[_Stored] = [
         (folder, name, file.part)
         for name, file in published.items()
         if work in (None, file.part.sections[0].work)
@@ -55,7 +61,10 @@ def take_inventory(job: Job, work: str | None, spread: Spread, trust: bool = Tru
     stamps = read_cache(folder, STAMPS, dict[str, str]) if trust and STAMPS in job.files else None
     trusted = {n for n, stat in job.files.items() if stamps and stamps.get(n) == stat.stamp}
     doubtful = [file for file in files if not (file[2] and file[1] in trusted)]
-    inspected = dict(zip((file[1] for file in doubtful), spread(_inspect, doubtful), strict=True))
+    sizes = {name: stat.size for name, stat in (job.files | job.pending).items()}
+    lots = lots_of(doubtful, lambda file: sizes.get(file[1], 0), _BYTES_A_LOT, _FILES_A_LOT)
+    results = chain.from_iterable(spread(_inspect, lots))
+    inspected = dict(zip((file[1] for file in doubtful), results, strict=True))
 
     inventory = Inventory(
         [], set(trusted), trusted, [folder.place(name) for name in history.damage]

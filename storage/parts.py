@@ -29,6 +29,7 @@ END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _TAIL = struct.Struct("<Q8s")
 _MAGIC = b"PFCHUNKS"
 _BATCH_ROWS = 10_000
+_WORTH_MAPPING = 1 << 16
 _schema = lru_cache(maxsize=256)(read_schema)
 
 
@@ -248,7 +249,7 @@ class Inspection:
 def inspect_part(folder: Folder, name: str, known: Part | None = None) -> Inspection:
     """Check a whole file. With the `known` footer, a truncated file still yields some chunks."""
     try:
-        if folder.is_local and (found := folder.stat(name)) and found.size:
+        if folder.is_local and (found := folder.stat(name)) and found.size > _WORTH_MAPPING:
             with folder.attempt("read", name), pa.memory_map(folder.path(name)) as file:
                 data = memoryview(file.read_buffer()).cast("B")
         else:
