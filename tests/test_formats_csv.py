@@ -269,6 +269,13 @@ def test_megabytes_of_long_cells_come_out_as_written_whole_and_in_batches(tmp_pa
     assert batches[2].slice(3, 5).rows() == rows[143:145]
 
 
+def test_each_column_of_many_short_rows_is_typed_by_its_own_last_cell(tmp_path):
+    path = write(tmp_path / "a.csv", "a,b,c,d,e\n" + "1,2,3,4,5\n" * 30_000 + "1,2.5,007,,5\n")
+    (records,) = records_of(path, read_options={"column_types": {"a": "float64"}})
+    assert list(map(str, records.schema.types)) == ["double", "double", "string", "int64", "int64"]
+    assert records.rows()[-1] == {"a": 1.0, "b": 2.5, "c": "007", "d": None, "e": 5}
+
+
 def test_a_bad_cell_or_row_several_megabytes_in_is_named_by_its_line(tmp_path):
     lines = ["id,text", *(f'{n},"{"x" * 999}\n"' for n in range(6000))]
     lines[2500], lines[5500] = "1,2,3", "late,y"

@@ -25,6 +25,7 @@ from prefect_chunks.storage.sealed import checksum
 _LOT = 4 << 20  # Each parse and each look at a column has a fixed cost, so it takes several blocks.
 _PARSED_WHOLE = 4 * _LOT  # For the same reason, the batches of such a piece share one parse.
 _THREADS = 2  # Arrow parses without the GIL, while the next blocks are framed.
+_MANY_ROWS = 10_000  # In a lot. Then its columns are worth looking at side by side.
 _LARGE_FILE = 256 << 20  # Smaller ones are shared among workers, where threads only add memory.
 
 
@@ -161,11 +162,13 @@ def _surveyed(
     blocks = framing.blocks(source, header.dialect.frame, header.end)
     lots = lots_of(blocks, lambda block: len(block.data), _LOT, _LOT)
     for lot, rows, cells in ahead(parse, lots, _THREADS if source.size > _LARGE_FILE else 0):
-        for index, column in enumerate(cells):
-            if index in asked:
-                _require_kind(rows, column, index, asked[index])
-            else:
-                evidence[index].add(column)
+        for index, kind in sorted(asked.items()):
+            _require_kind(rows, cells[index], index, kind)
+        open_ = [
+            pair for at, pair in enumerate(zip(evidence, cells, strict=True)) if at not in asked
+        ]
+        threads = _THREADS if len(rows) > _MANY_ROWS else 0
+        list(ahead(lambda pair: pair[0].add(pair[1]), open_, threads))
         yield from lot
 
 
