@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 from prefect_chunks.engine.board import Board
+from prefect_chunks.engine.channel import Channel
 from prefect_chunks.engine.worker import FREE, Desk, Request, install
 from prefect_chunks.storage.errors import ChunksError
 
@@ -107,7 +107,7 @@ class _Worker:
 class _Process(_Worker):
     def _start(self, board: Board) -> None:
         ours, theirs = socket.socketpair()
-        self._connection, self._sending = Connection(ours.detach()), threading.Lock()
+        self._channel = Channel(ours)
         self._process: Future[subprocess.Popen[bytes]] = Future()
         self._watcher = threading.Thread(target=self._watch, args=(theirs, board), daemon=True)
         self._watcher.start()
@@ -137,13 +137,11 @@ class _Process(_Worker):
         self._end(f"its worker process ended with {how}{hint}")
 
     def _receive(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self._resolve(*self._connection.recv())
+        self._channel.listen(lambda reply: self._resolve(*reply))
 
     def _send(self, request: Request) -> None:
-        with self._sending, suppress(OSError):  # The watcher reports a dead process.
-            self._connection.send(request)
+        with suppress(OSError):  # The watcher reports a dead process.
+            self._channel.send(request)
 
     def close(self) -> None:
         self._process.result().kill()

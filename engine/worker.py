@@ -7,15 +7,15 @@ import importlib
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 from prefect_chunks.engine.board import Board
+from prefect_chunks.engine.channel import Channel
 from prefect_chunks.engine.station import Later, Setup, Station, Transform
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.storage.errors import ChunksError
@@ -96,20 +96,17 @@ def main(channel: int, board: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     for descriptor in (channel, board):
         os.set_inheritable(descriptor, False)
-    connection, sending = Connection(channel), threading.Lock()
+    parent = Channel(socket.socket(fileno=channel))
 
     def reply(*message: Any) -> None:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        with sending:
-            connection.send(message)
+        parent.send(message)
 
     desk = Desk(Board(board), reply)
 
     def receive() -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                desk.requests.put(connection.recv())
+        parent.listen(desk.requests.put)
         os._exit(0)
 
     # While the parent is still planning. Arrow imports pandas with its first array.

@@ -1,0 +1,52 @@
+"""Messages between the flow's process and a worker."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pytest
+
+from prefect_chunks.engine.channel import Channel
+
+
+def exchange(talk):
+    """What arrives, when `talk` is given the other end of a socket."""
+    (ours, theirs), heard = socket.socketpair(), []
+    listener = threading.Thread(target=Channel(theirs).listen, args=[heard.append], daemon=True)
+    listener.start()
+    with ours:
+        talk(ours)
+    listener.join(60)
+    assert not listener.is_alive()
+    return heard
+
+
+def test_large_messages_from_many_threads_arrive_whole():
+    messages = [(n, pa.py_buffer(bytes([n]) * (n << 17)), [str(n)] * 9999) for n in range(20)]
+
+    def talk(end):
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(Channel(end).send, messages))
+
+    assert sorted(exchange(talk)) == messages
+
+
+def test_a_message_that_cannot_be_pickled_leaves_the_channel_usable():
+    def talk(end):
+        channel = Channel(end)
+        with pytest.raises(TypeError, match="pickle"):
+            channel.send([bytes(1 << 20), threading.Lock()])
+        channel.send("next")
+
+    assert exchange(talk) == ["next"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_message_that_is_cut_off_anywhere_is_dropped():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        Channel(ours).send(message := ["a", pa.py_buffer(b"rows")])
+        whole = theirs.recv(1 << 16)
+    for size in range(len(whole)):
+        assert exchange(lambda end, size=size: end.sendall(whole + whole[:size])) == [message]
