@@ -145,7 +145,10 @@ def make_plan(
 
     chunks: list[Chunk] = []
     seen: Counter[str] = Counter()
-    for members, content in _regroup(stretches, cut, known.chunks, memory.chunks, workers):
+    # Only now is the input's size in memory known, which for compressed columns is far larger.
+    size = _chunk_size(sum(stretch.size for stretch in stretches), workers)
+    roomy = msgspec.structs.replace(cut, size=max(cut.size, size))
+    for members, content in _regroup(stretches, roomy, known.chunks, memory.chunks, workers):
         seen[content] += 1
         rows = sum(member.rows for member in members)
         chunks.append(Chunk(len(chunks), f"{content}-{seen[content]}", members, rows))
@@ -157,11 +160,14 @@ def choose_cut(inputs: Sequence[Input], options: Options, workers: int, last: Cu
     if options.chunk_size:
         return Cut(rows=options.chunk_size)
     align = options.batch_size if options.batched else 1
-    total = sum(max(source.size, SMALLEST_ROW) for source in inputs)
-    size = max(1, min(_LARGEST_CHUNK, total // max(_FEWEST_CHUNKS, 4 * workers)))
+    size = _chunk_size(sum(max(source.size, SMALLEST_ROW) for source in inputs), workers)
     if last and not last.rows and last.align == align and size / 4 <= last.size <= size * 4:
         return last
     return Cut(size, None, align, _FINE_PIECE)
+
+
+def _chunk_size(total: int, workers: int) -> int:
+    return max(1, min(_LARGEST_CHUNK, total // max(_FEWEST_CHUNKS, 4 * workers)))
 
 
 def _scan(cut: Cut, scratch: Folder, lot: list[_Scanned]) -> list[_Scanned]:

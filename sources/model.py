@@ -18,7 +18,7 @@ from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import checksum
 
-LARGEST_PIECE = 48 << 20  # Rows a piece are a power of two, so pieces are 24 to 48 MB.
+LARGEST_PIECE = 48 << 20
 BLOCKS_A_PIECE = 8  # Of rows stored together. A block that two pieces share is read for both.
 LARGEST_RECORD = 64 << 20
 LARGEST_DOCUMENT = 512 << 20

@@ -6,7 +6,7 @@ import uuid
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading import planned
+from reading import planned, write_stream
 
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.checked import Checked
@@ -42,8 +42,7 @@ def test_narrow_rows_do_not_split_a_row_group_or_a_batch(tmp_path):
     table = pa.table({"n": range(100_000)})
     pq.write_table(table, path := tmp_path / "a.parquet", 50_000)
     assert [piece.rows for piece in pieces_of(table, path)] == [50_000] * 2
-    with pa.ipc.new_stream(path := tmp_path / "a.arrow", table.schema) as out:
-        out.write_table(table, 10_000)
+    write_stream(table, path := tmp_path / "a.arrow", 10_000)
     assert len(pieces_of(table, path)) == 2
 
 
@@ -62,9 +61,7 @@ def test_a_large_footer_is_not_parsed_for_many_small_pieces(tmp_path):
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_an_arrow_piece_is_a_few_batches_unless_the_plan_has_no_fine_size(tmp_path, legacy):
-    table, options = texts(9000), pa.ipc.IpcWriteOptions(use_legacy_format=legacy)
-    with pa.ipc.new_stream(path := tmp_path / "a.arrow", table.schema, options=options) as out:
-        out.write_table(table, 100)
+    write_stream(table := texts(9000), path := tmp_path / "a.arrow", 100, use_legacy_format=legacy)
     assert {piece.rows for piece in pieces_of(table, path)[:-1]} == {800}
     assert pieces_of(table, path, Cut(FINE.size, align=100))[0].rows == 6400
 

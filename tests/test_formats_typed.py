@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import QUICK, columns_of, json_rows, planned, records_of, rows_of, write
+from reading import QUICK, columns_of, json_rows, planned, records_of, rows_of, write, write_stream
 
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Cut
@@ -28,12 +28,6 @@ from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.parts import Section, write_checkpoint
-
-
-def write_stream(table, path, rows=None, **options):
-    with pa.ipc.new_stream(path, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as out:
-        out.write_table(table, rows)
-
 
 WRITERS = {
     "parquet": pq.write_table,

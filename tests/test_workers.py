@@ -4,9 +4,12 @@ import os
 import signal
 import threading
 import time
+import uuid
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from jobs import checkpoints, noted, numbered, run, script, squared, squarer, write_jsonl
+from jobs import checkpoints, failing, noted, numbered, run, script, squared, squarer, write_jsonl
 from proxy import proxy
 from servers import wait_until
 
@@ -15,7 +18,8 @@ from prefect_chunks.engine.board import Board
 from prefect_chunks.engine.station import Later
 from prefect_chunks.engine.worker import FREE, Desk
 from prefect_chunks.storage.errors import RunFailedError, SourceError
-from prefect_chunks.storage.folder import open_folder
+from prefect_chunks.storage.folder import Folder, open_folder
+from prefect_chunks.storage.parts import Section, checkpoint_writer
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 
@@ -167,6 +171,51 @@ def test_an_append_to_a_large_file_redoes_one_chunk_and_one_old_batch(tmp_path, 
     second = map_chunks(source, square, out, **job)
     assert (second.calls, second.chunks_reused) == (3, first.chunks - 1)
     assert second.load()["square"][:] == [n * n for n in range(202_000)]
+
+
+def test_well_compressed_input_makes_few_chunks_which_an_added_file_leaves_alone(tmp_path, out):
+    def add(name, numbers):
+        table = pa.table({"n": numbers, "text": ["the same words" * 10] * len(numbers)})
+        pq.write_table(table, tmp_path / name, 1000)
+
+    job = (f"{tmp_path}/*.parquet", lambda batch: {"m": batch["n"]}, out)
+    add("1.parquet", range(100_000))
+    first = map_chunks(*job, batched=True, workers=0)
+    assert 8 <= first.chunks <= 12
+    add("2.parquet", range(100_000, 101_000))
+    second = map_chunks(*job, batched=True, workers=0)
+    assert (second.calls, second.chunks_reused) == (1, first.chunks)
+    assert second.load()["m"][:] == list(range(101_000))
+
+
+def test_remote_checkpoints_are_checked_many_at_a_time(log, monkeypatch):
+    job = (numbered(range(17)), squarer(log), f"memory://{uuid.uuid4().hex}")
+    failing(log, 16)
+    with pytest.raises(RunFailedError):
+        map_chunks(*job, chunk_size=1)
+    together, read = threading.Barrier(8, timeout=30), Folder.read
+
+    def read_with_others(folder, name, *span):
+        if name.endswith(".arrow") and not span:
+            together.wait()
+        return read(folder, name, *span)
+
+    monkeypatch.setattr(Folder, "read", read_with_others)
+    assert plan(*job, chunk_size=1).calls == 1
+
+
+def test_rows_are_let_go_as_their_checkpoint_is_written(tmp_path):
+    before, held = pa.total_allocated_bytes(), []
+
+    class Watched(Folder):
+        def write(self, name, data):
+            held.extend((pa.total_allocated_bytes() - before) >> 20 for _ in data)
+
+    tables = (pa.table({"text": ["x" * 1000] * 1000}) for _ in range(30))
+    write = checkpoint_writer(Section("", ""), pa.concat_tables(tables), b"")
+    write(Watched(str(tmp_path)), "a")
+    assert held[0] > 25
+    assert held[-1] < 3
 
 
 @pytest.mark.parametrize("edited", [False, True])
