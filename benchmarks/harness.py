@@ -86,6 +86,15 @@ def workplace() -> Iterator[Path]:
             yield Path(folder)
 
 
+@contextmanager
+def s3_server(folder: Path) -> Iterator[str]:
+    """An S3 server over a new folder, which every child process then uses."""
+    folder.mkdir()
+    with servers.s3(folder) as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        yield url
+
+
 def _settle() -> None:
     """Wait until the servers and the disk have caught up, so that no run pays for the last."""
     os.sync()

@@ -1,13 +1,12 @@
 """What a run costs when the work itself is small: start-up, each chunk, each request, each call."""
 
-import os
 import shutil
 import sys
 import uuid
 from pathlib import Path
 
 import servers
-from harness import EMPTY_FLOW, Contender, compare, measure, python, remove
+from harness import EMPTY_FLOW, Contender, compare, measure, python, remove, s3_server
 from proxy import proxy
 
 from prefect_chunks import load
@@ -149,9 +148,7 @@ def chunks(folder: Path, scale: float, rounds: int) -> None:
 
 def s3(folder: Path, scale: float, rounds: int) -> None:
     rows = int(3000 * scale)
-    (folder / "s3").mkdir()
-    with servers.s3(folder / "s3") as url:
-        os.environ["AWS_ENDPOINT_URL"] = url
+    with s3_server(folder / "s3") as url:
         for latency in (0, 0.03):
             with proxy(url, latency) as counter:
                 requests, contenders = {}, []

@@ -14,6 +14,7 @@ from reruns import reruns
 from shapes import shapes
 from soak import soak
 from throughput import again, tenfold, throughput, variations
+from typical import typical
 
 HERE = Path(__file__).parent
 SCRIPTS = ("formats", "loader", "scale")
@@ -45,6 +46,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an image file for the first table")
     own = [
         variations,
+        typical,
         tenfold,
         again,
         reruns,

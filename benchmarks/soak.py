@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 import servers
+from harness import s3_server
 from jobs import drain, note, numbered, write_jsonl
 from victims import victims
 
@@ -32,11 +33,10 @@ def published(output: str) -> list[dict]:
 
 
 def soak(folder: Path, scale: float, rounds: int) -> None:
-    for name in ("disk", "s3", "server"):
+    for name in ("disk", "s3"):
         (folder / name).mkdir()
     _soak("local disk", folder / "disk", f"{folder}/disk/out", int(500 * scale))
-    with servers.s3(folder / "server") as url:
-        os.environ["AWS_ENDPOINT_URL"] = url
+    with s3_server(folder / "server") as url:
         servers.s3_client(url).create_bucket(Bucket="soak")
         _soak("S3", folder / "s3", "s3://soak/out", int(200 * scale))
 
