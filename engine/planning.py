@@ -14,7 +14,7 @@ import msgspec
 
 from prefect_chunks.engine.options import Options
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.model import SMALLEST_ROW, Cut, Input, Piece
+from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.inventory import Spread
 from prefect_chunks.storage.parallel import ahead, lots_of
@@ -210,7 +210,7 @@ def _regroup(
         rows, size = items[start].rows, items[start].size
         while not kept and end < len(items) and not kept_at(end):
             rows, size = rows + items[end].rows, size + items[end].size
-            if rows > cut.rows if cut.rows else size > most:
+            if rows > (cut.rows or MOST_ROWS) or (size > most and not cut.rows):
                 break
             end += 1
         members = list(items[start:end])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.sources.model import SMALLEST_ROW, Cut, Input, Piece
+from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records, pickled
 from prefect_chunks.storage.columns.arrays import plain, table_from_rows
 from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
@@ -71,7 +71,7 @@ def _slice(value: Any, start: int, end: int) -> Any:
 
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     count = len(source.value)
-    step = cut.step(source.size, count)
+    step = cut.refined(MOST_ROWS * source.size // (count or 1), MOST_ROWS).step(source.size, count)
     for start in range(0, count or 1, step):
         end = min(count, start + step)
         rows = _slice(source.value, start, end)

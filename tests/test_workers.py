@@ -188,6 +188,12 @@ def test_well_compressed_input_makes_few_chunks_which_an_added_file_leaves_alone
     assert second.load()["m"][:] == list(range(101_000))
 
 
+def test_short_rows_do_not_make_chunks_of_a_million(tmp_path, out):
+    assert plan(range(8 << 20), None, out, workers=2).chunks == 32
+    (path := tmp_path / "a.jsonl").write_text('{"n": 1}\n' * (8 << 20))
+    assert plan(path, None, out, workers=2).chunks == 32
+
+
 def test_remote_checkpoints_are_checked_many_at_a_time(log, monkeypatch):
     job = (numbered(range(17)), squarer(log), f"memory://{uuid.uuid4().hex}")
     failing(log, 16)
