@@ -3,7 +3,9 @@
 import csv
 import io
 import random
+import re
 import tempfile
+from decimal import Decimal
 from pathlib import Path
 from unittest import mock
 
@@ -98,12 +100,34 @@ def test_any_bytes_give_what_a_strict_parser_gives_or_an_error(body, size, block
 @pytest.mark.parametrize(
     "odd",
     ["08123", "+1", "-0", "1_000", "0x1F", "12E3", " 1", "NA", "nan", "inf", '""', "1e-999", "1.",
-     "9223372036854775808", "0.12345678901234567891", "9007199254740993.0"],
+     "9223372036854775808", "0.12345678901234567891", "9007199254740993.0", "1e+999", "4e-324",
+     "1.000000000000000057e-01", "0.100000000000000005551115123126"],
 )  # fmt: skip
 def test_one_value_that_would_not_survive_keeps_its_whole_column_text(odd):
     with mock.patch.object(framing, "_BLOCK", 16):
         rows = read("k,n\n" + "k,1\n" * 30 + f"k,{odd}\n", 7)
     assert [row["n"] for row in rows] == ["1"] * 30 + [odd.strip('"')]
+
+
+@QUICK
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=4),
+    st.sampled_from(["{!r}", "{:.6e}", "{:.15E}", "{:.16e}", "{:.18e}"]),
+    st.sampled_from([None, *"0123456789"]),
+    st.sampled_from(".,"),
+)
+def test_printed_floats_are_numbers_unless_a_digit_is_not_the_floats(floats, form, last, mark):
+    def survives(text):
+        exact = Decimal(text)
+        rounded = f"{float(text):.{len(exact.normalize().as_tuple().digits) - 1}e}"
+        return exact in (Decimal(repr(float(text))), Decimal(rounded))
+
+    texts = ["0.5", *map(form.format, floats)]
+    if last:
+        texts[-1] = re.sub(r"\d(?=[eE])", last, texts[-1])
+    cells = [text.replace(".", mark) for text in texts]
+    found = [row["n"] for row in read("k;n\n" + "".join(f"k;{cell}\n" for cell in cells))]
+    assert found == (list(map(float, texts)) if all(map(survives, texts)) else cells)
 
 
 def test_numbers_keep_every_digit_and_blank_cells_are_null_only_among_them():

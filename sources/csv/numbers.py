@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +11,7 @@ TYPES |= dict.fromkeys(".,", pa.float64())
 _WHOLE = "-?(0|[1-9][0-9]*)"
 _EXPONENT = "[eE][-+][0-9]{1,3}"  # Without its sign or a fraction, `12E3` is more likely a code.
 _DIGITS_IN_FLOAT = 15
+_LONG_NUMBER = 28  # One of this many characters must match to as many digits as it has characters.
 
 
 def _all_match(values: pa.Array, pattern: str) -> bool:
@@ -30,11 +30,25 @@ def _are_integers(values: pa.Array) -> bool:
         return False
 
 
-def _survives(text: str) -> bool:
-    """Whether its float, printed to as many digits, is the same number."""
-    exact = Decimal(text)
-    digits = len(exact.normalize().as_tuple().digits) if len(text) < 28 else len(text)
-    return exact in (Decimal(repr(float(text))), Decimal(f"{float(text):.{digits - 1}e}"))
+def _digits(numbers: pa.Array) -> pa.Array:
+    """The significant digits of each, which are none for zero."""
+    before_exponent = pc.list_element(pc.split_pattern(pc.ascii_lower(numbers), "e"), 0)
+    return pc.ascii_trim(pc.replace_substring(before_exponent, ".", ""), "-0")
+
+
+def _survive(numbers: pa.Array) -> bool:
+    """Whether each one's float gives it back, when printed at its shortest or to as many digits."""
+    floats = numbers.cast(pa.float64())
+    shortest = floats.cast(pa.string())
+    table = pa.table({"text": numbers, "float": floats, "shortest": shortest})
+    table = table.filter(pc.not_equal(numbers, shortest))
+    table = table.append_column("digits", _digits(table["text"]))
+    table = table.filter(pc.not_equal(table["digits"], _digits(table["shortest"])))
+    length = pc.binary_length(table["text"])
+    count = pc.if_else(pc.less(length, _LONG_NUMBER), pc.binary_length(table["digits"]), length)
+    wanted = zip((count.to_numpy() - 1).tolist(), table["float"].to_numpy().tolist(), strict=True)
+    printed = pa.chunked_array([list(map("%.*e".__mod__, wanted))], pa.string())
+    return bool(_digits(printed).equals(table["digits"]))
 
 
 def _are_floats(values: pa.Array, mark: str) -> bool:
@@ -43,9 +57,11 @@ def _are_floats(values: pa.Array, mark: str) -> bool:
         return False
     long = pc.greater(pc.binary_length(values), _DIGITS_IN_FLOAT)
     unsure = values.filter(pc.or_(long, pc.match_substring_regex(values, "[eE]")))
-    unsure = pc.replace_substring(unsure, ",", ".") if mark == "," else unsure
-    unsure = unsure.filter(pc.not_equal(unsure.cast(pa.float64()).cast(pa.string()), unsure))
-    return all(map(_survives, unsure.to_pylist()))
+    return not len(unsure) or _survive(_with_points(unsure, mark))
+
+
+def _with_points(values: pa.Array, mark: str) -> pa.Array:
+    return pc.replace_substring(values, ",", ".") if mark == "," else values
 
 
 @dataclass
@@ -102,5 +118,4 @@ def converted(cells: pa.Array, kind: str) -> pa.Array:
         return cells.fill_null("") if cells.null_count else cells
     if kind == "null":
         return pa.nulls(len(cells))
-    cells = pc.replace_substring(cells, ",", ".") if kind == "," else cells
-    return cells.cast(TYPES[kind])
+    return _with_points(cells, kind).cast(TYPES[kind])
