@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
-from datasets import Dataset, load_from_disk
+from datasets import Dataset, disable_progress_bars, load_from_disk
 from harness import Contender, afresh, compare, python
 from inputs import documents, write_jsonl
 
@@ -119,6 +119,7 @@ def _check(output: Path, table: pa.Table, name: str) -> None:
 
 
 def typical(folder: Path, scale: float, rounds: int) -> None:
+    disable_progress_bars()
     source, output = folder / "source", folder / "output"
     for title, (make, rows, kind, name) in JOBS.items():
         source.mkdir()

@@ -22,9 +22,7 @@ LARGEST_PIECE = 48 << 20
 BLOCKS_A_PIECE = 8  # Of rows stored together. A block that two pieces share is read for both.
 LARGEST_RECORD = 64 << 20
 LARGEST_DOCUMENT = 512 << 20
-MOST_ROWS = (
-    1 << 18
-)  # Of a chunk: its results are held whole, and a short row may get a long vector.
+MOST_ROWS = 1 << 18  # Of a chunk. Its results are held whole, and a short row may get a long one.
 SMALLEST_ROW = 64  # What a row costs in memory at least, however few bytes it takes in its file.
 
 
