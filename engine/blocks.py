@@ -13,7 +13,8 @@ from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.transform.arguments import batch_of_rows, batch_of_table
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row, pickled
+from prefect_chunks.sources.blobs import pickled
+from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row
 from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.parallel import ahead
 
@@ -33,14 +34,16 @@ class Span:
     def rows(self) -> list[Any]:
         return self.records.rows()
 
-    @cached_property
-    def blobs(self) -> list[bytes]:
-        """Each row as bytes, from before any call could change it."""
-        return pickled(self.rows)
+    def row(self, index: int, fresh: bool) -> Any:
+        """`fresh` if an earlier attempt may have changed it."""
+        return self.records.slice(index, index + 1).rows()[0] if fresh else self.rows[index]
 
     def keys(self, batched: bool) -> list[bytes]:
-        """The key of each call."""
-        return [self.records.key()] if batched else list(map(xxhash.xxh3_128_digest, self.blobs))
+        """The key of each call. They are to be taken before any call can change a row."""
+        if batched:
+            return [self.records.key()]
+        blobs = self.records.blobs if isinstance(self.records, Parsed) else pickled(self.rows)
+        return list(map(xxhash.xxh3_128_digest, blobs))
 
     def parsed(self, by_row: bool) -> list[Row | Malformed] | None:
         """The rows, unless the records give a table and nothing needs them one by one."""

@@ -1,4 +1,4 @@
-"""Objects over a socket, between the flow's process and a worker.
+"""Numbered messages over a socket, between the flow's process and a worker.
 
 A `multiprocessing` connection would copy the rows of an in-memory source three times more.
 """
@@ -9,26 +9,37 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
+
+_UNREADABLE = "An object could not be passed between the flow and a worker process"
+
 
 class Channel:
     def __init__(self, end: socket.socket) -> None:
         end.settimeout(None)  # Whatever default the user's program has set.
         self._socket, self._sending = end, threading.Lock()
 
-    def send(self, message: Any) -> None:
+    def send(self, number: int, *message: Any) -> None:
         """From any thread. Nothing is sent of a message that cannot be pickled."""
         buffers: list[pickle.PickleBuffer] = []
-        rest = pickle.dumps(message, 5, buffer_callback=buffers.append)
+        rest = cloudpickle.dumps(message, 5, buffer_callback=buffers.append)
         with self._sending, self._socket.makefile("wb") as file:
-            pickle.dump((rest, buffers), file, 5)
+            pickle.dump((number, rest, buffers), file, 5)
 
-    def listen(self, handle: Callable[[Any], None]) -> None:
-        """Pass on each message until the other end is gone, and then close this one."""
+    def listen(self, handle: Callable[..., None], fail: Callable[[int, Exception], None]) -> None:
+        """Pass on each message until the other end is gone, and then close this one.
+
+        `fail` hears of one that cannot be unpickled, since someone waits for its answer.
+        """
         with self._socket, self._socket.makefile("rb") as file:
             while True:
                 try:
-                    rest, buffers = pickle.load(file)
+                    number, rest, buffers = pickle.load(file)
                 except (EOFError, OSError, pickle.UnpicklingError):  # The last: cut off by a kill.
                     return
-                handle(pickle.loads(rest, buffers=buffers))
+                try:
+                    handle(number, *pickle.loads(rest, buffers=buffers))
+                except BaseException as error:
+                    cause = f"{type(error).__name__}: {error}"
+                    fail(number, RuntimeError(f"{_UNREADABLE} ({cause}). Pass workers=0."))
                 del rest, buffers

@@ -1,6 +1,5 @@
 """Doing one chunk: read it, borrow what is stored, call for the rest, and write its checkpoint."""
 
-import pickle
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -218,7 +217,7 @@ class _Attempt:
             yield span.first + index, keys[index], 1, partial(self._on_row, span, index, decoders)
 
     def _on_row(self, span: Span, index: int, decoders: Any, attempt: int) -> Awaitable[Any]:
-        row = pickle.loads(span.blobs[index]) if attempt else span.rows[index]
+        row = span.row(index, fresh=attempt > 0)
         return apply_to_row(self.station.caller.invoke, self.steps, row, decoders)
 
     def _on_batch(self, span: Span, rows: int, attempt: int) -> Awaitable[Any]:

@@ -137,11 +137,11 @@ class _Process(_Worker):
         self._end(f"its worker process ended with {how}{hint}")
 
     def _receive(self) -> None:
-        self._channel.listen(lambda reply: self._resolve(*reply))
+        self._channel.listen(self._resolve, lambda n, error: self._resolve(n, None, error))
 
     def _send(self, request: Request) -> None:
         with suppress(OSError):  # The watcher reports a dead process.
-            self._channel.send(request)
+            self._channel.send(*request)
 
     def close(self) -> None:
         self._process.result().kill()

@@ -101,12 +101,12 @@ def main(channel: int, board: int) -> None:
     def reply(*message: Any) -> None:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        parent.send(message)
+        parent.send(*message)
 
     desk = Desk(Board(board), reply)
 
     def receive() -> None:
-        parent.listen(desk.requests.put)
+        parent.listen(lambda *request: desk.requests.put(request), lambda n, e: reply(n, None, e))
         os._exit(0)
 
     # While the parent is still planning. Arrow imports pandas with its first array.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prefect_chunks.sources.blobs import Defined, pickled_rows
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
-from prefect_chunks.sources.records import Columns, Parsed, Records, pickled
+from prefect_chunks.sources.records import Columns, Parsed, Records
 from prefect_chunks.storage.columns.arrays import plain, table_from_rows
 from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
 from prefect_chunks.storage.errors import SourceError
@@ -38,7 +39,7 @@ def as_input(value: Any) -> Input:
     if not isinstance(value, Iterable):
         raise SourceError(f"A {type(value).__name__} is no source. Give a path, a table or rows.")
     rows = list(value)
-    sample = pickled(as_rows(rows[:100], 0))
+    sample, _ = _pickled(rows[:100], 0)
     return Input(
         "memory", place, sum(map(len, sample)) * len(rows) // max(1, len(sample)), value=rows
     )
@@ -59,9 +60,18 @@ def as_rows(values: list[Any], first: int, place: str = "the source") -> list[di
     return rows
 
 
+def _pickled(values: list[Any], first: int) -> tuple[list[bytes], Defined]:
+    rows = as_rows(values, first)
+    try:
+        return pickled_rows(rows)
+    except Exception:
+        table_from_rows(rows)  # Names the column that holds the odd value.
+        raise
+
+
 def _slice(value: Any, start: int, end: int) -> Any:
     if isinstance(value, list):
-        return as_rows(value[start:end], start)
+        return _pickled(value[start:end], start)
     if isinstance(value, range):
         return value[start:end]
     if isinstance(value, pa.Table):
@@ -100,7 +110,7 @@ def read(source: Input, piece: Piece) -> Records:
     if isinstance(rows, pa.Buffer):
         rows = typed(pa.ipc.open_stream(rows).read_all())
     records = _records(rows, source, piece.first)
-    if isinstance(rows, list) and records.key().hex() != piece.checksum:
+    if isinstance(records, Parsed) and records.key().hex() != piece.checksum:
         raise source.changed()
     return records
 
@@ -113,8 +123,5 @@ def _records(rows: Any, source: Input, first: int) -> Records:
         rows = pa.table({"index": np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)})
     if isinstance(rows, pa.Table):
         return Columns(rows, place)
-    try:
-        return Parsed.of(rows, place)
-    except Exception:
-        table_from_rows(rows)  # Names the column that holds the odd value.
-        raise
+    blobs, defined = rows
+    return Parsed(blobs, defined, place)

@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_chunks.sources import arrow, memory
+from prefect_chunks.sources.blobs import pickled_rows
 from prefect_chunks.sources.model import Cut, Input, Piece
-from prefect_chunks.sources.records import Parsed, Records, pickled, unpickled
+from prefect_chunks.sources.records import Parsed, Records
 from prefect_chunks.sources.unpacking import stored
 from prefect_chunks.storage.errors import SourceError, StorageError
 from prefect_chunks.storage.folder import Folder
@@ -24,7 +25,7 @@ def _batches(source: Input) -> Iterator[pa.RecordBatch]:
             items = _load(source, file)
             for start in range(0, len(items), _STEP):
                 rows = memory.as_rows(list(items[start : start + _STEP]), start, source.place)
-                yield pa.record_batch([pickled(rows)], schema=_SCHEMA)
+                yield pa.record_batch([pickled_rows(rows)[0]], schema=_SCHEMA)
 
 
 def _load(source: Input, file: Any) -> Any:
@@ -55,4 +56,4 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
 
 def read(source: Input, piece: Piece) -> Records:
     blobs = arrow.read(source, piece)
-    return Parsed(blobs.table["row"].to_pylist(), unpickled, blobs.place)
+    return Parsed(blobs.table["row"].to_pylist(), {}, blobs.place)

@@ -4,23 +4,23 @@ A record is hashed and handed out as it was parsed. It never passes through a co
 its neighbours first, so they cannot change it.
 """
 
-import pickle
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
+from prefect_chunks.sources.blobs import Defined, pickled, unpickled
 from prefect_chunks.storage.columns.arrays import items_of, table_from_rows, table_of
 from prefect_chunks.storage.columns.notes import feature_of
 from prefect_chunks.storage.columns.schemas import is_list
 from prefect_chunks.storage.columns.tables import concat, take, to_rows
+from prefect_chunks.storage.errors import SourceError
 
 Row = dict[str, Any]
 _OFFSETS = {pa.string(): "i4", pa.binary(): "i4", pa.large_string(): "i8", pa.large_binary(): "i8"}
@@ -37,19 +37,6 @@ class Malformed:
     def of(cls, reason: str, record: Any) -> "Malformed":
         """With the start of the record's bytes as its text."""
         return cls(reason, bytes(record[:1000]).decode(errors="replace"))
-
-
-def pickled(values: Iterable[Any]) -> list[bytes]:
-    """Bytes for each value that depend on its content alone, not on which objects it shares."""
-    blobs: list[bytes] = []
-    writes: list[bytes] = []
-    pickler = pickle.Pickler(SimpleNamespace(write=writes.append), protocol=4)
-    pickler.fast = True
-    for value in values:
-        pickler.dump(value)
-        blobs.append(b"".join(writes))
-        writes.clear()
-    return blobs
 
 
 class Records(ABC):
@@ -87,38 +74,37 @@ class Records(ABC):
 
 
 class Parsed(Records):
-    """Records held as bytes, one string each, and parsed on demand."""
+    """Records held as one blob each, and made again on demand."""
 
     def __init__(
-        self,
-        encoded: Sequence[Any],
-        parse: Callable[[Sequence[Any]], list[Row | Malformed]],
-        place: Callable[[int], str],
-        context: bytes = b"",
+        self, blobs: Sequence[bytes], defined: Defined, place: Callable[[int], str]
     ) -> None:
-        """`context` is whatever, beside its bytes, decides how a record is parsed."""
-        super().__init__(len(encoded), place)
-        self.encoded, self._parse, self._context = encoded, parse, context
+        super().__init__(len(blobs), place)
+        self.blobs, self._defined = blobs, defined
 
     @classmethod
     def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> "Parsed":
-        return cls(pickled(rows), unpickled, place)
+        return cls(pickled(rows), {}, place)
 
     def slice(self, start: int, stop: int) -> "Parsed":
-        return Parsed(self.encoded[start:stop], self._parse, self._place_from(start), self._context)
+        return Parsed(self.blobs[start:stop], self._defined, self._place_from(start))
 
     def rows(self) -> list[Row | Malformed]:
-        return self._parse(self.encoded)
+        rows: list[Row | Malformed] = []
+        try:
+            rows.extend(unpickled(self.blobs, self._defined))
+        except Exception as error:
+            raise SourceError(
+                f"{self.place(len(rows))} holds an object that cannot be unpickled: {error} "
+                f"({type(error).__name__}). Finished calls are kept. If workers cannot import its "
+                "class, pass workers=0."
+            ) from None
+        return rows
 
     def key(self) -> bytes:
-        hasher = xxhash.xxh3_128(self._context)
-        hasher.update(np.fromiter(map(len, self.encoded), "<i8", self.count).tobytes())
-        hasher.update(b"".join(self.encoded))
+        hasher = xxhash.xxh3_128(np.fromiter(map(len, self.blobs), "<i8", self.count).tobytes())
+        hasher.update(b"".join(self.blobs))
         return hasher.digest()
-
-
-def unpickled(blobs: Sequence[bytes]) -> list[Row | Malformed]:
-    return list(map(pickle.loads, blobs))
 
 
 class Columns(Records):
