@@ -75,11 +75,25 @@ def test_many_numbers_keep_their_type_and_hide_no_last_value_of_another(number, 
     _, array = to_column("x", [number] * (count + 1))
     assert array.type == (pa.int64() if type(number) is int else pa.float64())
     assert repr(set(array.to_pylist())) == repr({number})
-    late = [None, True, "", [], {}, "12345678", 2**62, 2**63, -33, 1.5, math.inf]
+    late = [None, True, "", [], {}, "12345678", 2**31, 2**62, 2**63, -33, 1.5, math.inf]
     for value in late if count < 100 else late[:2]:
         back = stored([number] * count + [value])
         assert back == [number] * count + [value]
         assert (back[-1] is True) == (value is True)
+
+
+@pytest.mark.parametrize("kind", [bytearray, memoryview])
+def test_a_column_given_as_a_buffer_holds_its_bytes(kind):
+    assert to_column("x", kind(bytes([0, 255] * 200)))[1].to_pylist() == [0, 255] * 200
+
+
+@pytest.mark.parametrize("first", [0, 50_000])
+def test_an_enum_after_integers_is_stored_as_its_value(first):
+    class Level(int, enum.Enum):
+        HIGH = 6
+
+    Level.HIGH._value_ = 600
+    assert stored([first, Level.HIGH]) == [first, 600]
 
 
 @pytest.mark.parametrize(

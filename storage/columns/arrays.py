@@ -9,6 +9,7 @@ import datetime as dt
 import enum
 import io
 import json
+import marshal
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,9 +34,6 @@ _IMAGE = "image"
 _NONE = type(None)
 _SIMPLE = {bool: pa.bool_(), float: pa.float64(), dt.date: pa.date32()}
 _INFERRED = {Decimal, dt.timedelta, dt.time}
-# From MessagePack's specification.
-_PACKED_FLOAT, _FLOAT = np.dtype([("tag", "u1"), ("value", ">f8")]), 0xCB
-_LEAST_IN_A_BYTE = -32
 _KNOWN = {str, bytes, int, dict, list, np.ndarray, dt.datetime, *_SIMPLE, *_INFERRED}
 
 
@@ -123,24 +121,24 @@ def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
 
 
 def _numbers(values: list[Any]) -> Any:
-    """A NumPy array, if all are integers or all are floats, as tokens and embeddings are.
+    """A NumPy array, if all are 32-bit integers or all are floats, as tokens and embeddings are.
 
-    msgspec checks their types several times as fast as Python can. Where its encoding gives each
-    the same width, that is also the quickest way to their values.
+    Serializers check types several times as fast as Python can, and where each value gets the same
+    tag and width, NumPy reads their output as it is.
     """
-    count = len(values)
-    if not count or type(values[0]) not in (int, float):
+    if type(values) is not list or not values or type(values[0]) not in (int, float):
         return None
-    header = 1 if count < 16 else 3 if count < 1 << 16 else 5
     with suppress(TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
-        packed = np.frombuffer(msgspec.msgpack.encode(values), np.int8, offset=header)
-        if type(values[0]) is float:
-            floats = packed.view(_PACKED_FLOAT)
-            return floats["value"].astype(np.float64) if (floats["tag"] == _FLOAT).all() else None
-        if len(packed) == count and packed.min() >= _LEAST_IN_A_BYTE:
-            return packed.astype(np.int64)
-        return np.fromiter(msgspec.convert(values, list[int]), np.int64, count)
+        if type(values[0]) is int:
+            return _tagged(memoryview(marshal.dumps(values, 2))[5:], ord("i"), "<i4", np.int64)
+        header = 1 if len(values) < 16 else 3 if len(values) < 1 << 16 else 5
+        return _tagged(memoryview(msgspec.msgpack.encode(values))[header:], 0xCB, ">f8", np.float64)
     return None
+
+
+def _tagged(data: Any, tag: int, stored: str, wanted: Any) -> Any:
+    items = np.frombuffer(data, [("tag", "u1"), ("value", stored)])
+    return items["value"].astype(wanted) if (items["tag"] == tag).all() else None
 
 
 def _from_objects(
