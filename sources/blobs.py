@@ -13,7 +13,7 @@ from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from prefect_chunks.storage.columns.arrays import plain
+from prefect_chunks.storage.columns.plain import plain
 
 Defined = Mapping[str, Any]
 """The classes and functions of the user's script that blobs name. A worker cannot import them."""

@@ -10,7 +10,8 @@ import pyarrow as pa
 from prefect_chunks.sources.blobs import Defined, pickled_rows
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records
-from prefect_chunks.storage.columns.arrays import plain, table_from_rows
+from prefect_chunks.storage.columns.arrays import table_from_rows
+from prefect_chunks.storage.columns.plain import plain
 from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.sealed import digest

@@ -82,6 +82,12 @@ def test_many_numbers_keep_their_type_and_hide_no_last_value_of_another(number, 
         assert (back[-1] is True) == (value is True)
 
 
+def test_tuples_are_stored_as_lists():
+    offsets = [[(0, 3), (4, 9)], [], None, [(1,), None, ()]]
+    assert stored(offsets) == [[[0, 3], [4, 9]], [], None, [[1], None, []]]
+    assert stored([(1, "a"), (2, "b")]) == [[1, "a"], [2, "b"]]
+
+
 @pytest.mark.parametrize("kind", [bytearray, memoryview])
 def test_a_column_given_as_a_buffer_holds_its_bytes(kind):
     assert to_column("x", kind(bytes([0, 255] * 200)))[1].to_pylist() == [0, 255] * 200

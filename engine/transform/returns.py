@@ -15,13 +15,8 @@ import pyarrow as pa
 
 from prefect_chunks.engine.transform.arguments import Lazy
 from prefect_chunks.sources.records import Row
-from prefect_chunks.storage.columns.arrays import (
-    keys_of,
-    plain,
-    table_from_rows,
-    table_of,
-    to_column,
-)
+from prefect_chunks.storage.columns.arrays import keys_of, table_from_rows, table_of, to_column
+from prefect_chunks.storage.columns.plain import plain
 from prefect_chunks.storage.columns.tables import as_table, to_rows
 
 Names = tuple[str, ...]

@@ -21,7 +21,7 @@ import numpy as np
 from prefect_chunks.engine.transform.project import Project
 from prefect_chunks.sources.blobs import pickled
 from prefect_chunks.sources.records import Columns
-from prefect_chunks.storage.columns.arrays import plain
+from prefect_chunks.storage.columns.plain import plain
 from prefect_chunks.storage.columns.tables import as_table
 from prefect_chunks.storage.errors import InexactError
 from prefect_chunks.storage.redact import (

@@ -4,17 +4,14 @@
 a date into a date. So the types present are looked at first, a column at a time.
 """
 
-import dataclasses
 import datetime as dt
-import enum
-import io
 import json
 import marshal
-import os
-import uuid
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -23,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.storage.columns.notes import ABSENT, MIXED, NULL, Notes, noted
+from prefect_chunks.storage.columns.plain import PLAIN, plain
 from prefect_chunks.storage.errors import InexactError
 
 JSON = pa.json_()
@@ -34,7 +32,6 @@ _IMAGE = "image"
 _NONE = type(None)
 _SIMPLE = {bool: pa.bool_(), float: pa.float64(), dt.date: pa.date32()}
 _INFERRED = {Decimal, dt.timedelta, dt.time}
-_KNOWN = {str, bytes, int, dict, list, np.ndarray, dt.datetime, *_SIMPLE, *_INFERRED}
 
 
 def table_from_rows(rows: Sequence[Mapping[str, Any]], skip: Iterable[str] = ()) -> pa.Table:
@@ -87,7 +84,9 @@ def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     kinds = set(map(type, values)) - {_NONE}
     if not kinds:
         return pa.nulls(len(values))
-    if not kinds <= _KNOWN:
+    if kinds == {tuple} and depth < _DEEPEST_TYPE:  # Such as a tokenizer's millions of offsets.
+        return _lists(values, path, notes, depth + 1)
+    if not kinds <= PLAIN:
         return _from_objects(values, kinds, path, notes, depth)
     if kinds == {int, float} and all(abs(v) <= EXACT_IN_FLOAT for v in values if type(v) is int):
         return pa.array(values, pa.float64())
@@ -156,7 +155,7 @@ def _from_objects(
         return pa.array(values, pa.duration("ns" if exact else "us"))
     if any(k.__module__.startswith("PIL.") for k in kinds):
         notes.add((_IMAGE, path))
-    simpler = [plain(value) for value in values]
+    simpler = list(map(plain, values))
     if set(map(type, simpler)) - {_NONE} == kinds:
         raise TypeError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
     return _build(simpler, path, notes, depth)
@@ -209,11 +208,9 @@ def _lists(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     if type(present[0]) is np.ndarray and len({(v.dtype, v.shape[1:]) for v in present}) == 1:
         items = _from_numpy(np.concatenate(present), f"{path}[]", notes, depth)
     else:
-        flat: list[Any] = []
-        for value in present:
-            flat.extend(value)
-        items = _build(flat, f"{path}[]", notes, depth)
-    offsets = np.cumsum([0, *(0 if value is None else len(value) for value in values)])
+        items = _build(reduce(operator.iconcat, present, []), f"{path}[]", notes, depth)
+    sized = values if len(present) == len(values) else [() if v is None else v for v in values]
+    offsets = np.cumsum(np.fromiter(map(len, chain([()], sized)), np.int64, len(values) + 1))
     return list_array(offsets, items, _null_mask(values, present))
 
 
@@ -236,58 +233,6 @@ def _from_numpy(array: Any, path: str, notes: Notes, depth: int) -> pa.Array:
         return _build(array.tolist(), path, notes, depth)
     # A copy, because a model may fill the same buffer again on its next call.
     return pa.array(array.astype(array.dtype.newbyteorder("=")))
-
-
-def plain(value: Any) -> Any:
-    """A value as the built-in type, or NumPy array, that holds the same data."""
-    kind = type(value)
-    if value is None or kind in _KNOWN:
-        return value
-    if isinstance(value, enum.Enum):
-        return plain(value.value)
-    if isinstance(value, np.generic) and value.dtype.kind in "biufUS" and kind is not np.longdouble:
-        return value.item()
-    if kind.__name__ in ("NAType", "NaTType"):
-        return None
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        coarse = np.datetime_data(value.dtype)[0] in ("h", "m")  # Units that Arrow lacks.
-        array = np.array([value], f"{value.dtype.kind}8[s]" if coarse else None)
-        return pa.array(array)[0].as_py()
-    if isinstance(value, dt.datetime | dt.timedelta):
-        return value
-    if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(kind, "model_dump"):
-        return value.model_dump()
-    if hasattr(kind, "_asdict"):
-        return value._asdict()
-    if hasattr(kind, "detach"):  # A tensor. NumPy has no bfloat16, which float32 holds exactly.
-        tensor = value.detach().cpu()
-        return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
-    if kind.__module__.startswith("PIL."):
-        encoded = io.BytesIO()
-        value.save(encoded, "PNG" if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF")
-        return {"bytes": encoded.getvalue(), "path": None}
-    if isinstance(value, uuid.UUID | os.PathLike):
-        return str(value)
-    if isinstance(value, np.ma.MaskedArray):
-        return value.tolist()
-    for accepted, result in _BUILT_IN:
-        if isinstance(value, accepted):
-            return result(value)
-    if hasattr(kind, "__array__") and not isinstance(value, np.generic):
-        return np.asarray(value)
-    raise TypeError(f"it holds a {kind.__name__}; use text, numbers, bytes, lists or dicts")
-
-
-_BUILT_IN: list[tuple[Any, Any]] = [
-    (str, str.__str__),
-    (int, int),
-    (float, float),
-    (bytes | bytearray | memoryview, bytes),
-    (Mapping, dict),
-    (Sequence, list),
-]
 
 
 def json_array(values: Iterable[Any]) -> pa.Array:
