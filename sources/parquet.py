@@ -3,6 +3,7 @@
 import io
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -18,7 +19,8 @@ from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
 _BATCH_BYTES = 8 << 20
-_FOOTERS_A_PIECE = 50  # Every read parses the whole footer, so pieces stay much larger than it.
+_FOOTERS_A_PIECE = 50  # Every read fetches the whole footer, so pieces stay much larger than it.
+_USUAL_FOOTER = 1 << 16
 
 
 def _open(file: Any, metadata: Any = None) -> pq.ParquetFile:
@@ -119,19 +121,37 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
         yield Piece(start, end, first, rows, rows * row_size, content, skip=skip)
 
 
+def _footer(source: Input) -> bytes:
+    """An end of the file that holds it. Its last 8 bytes are its length and a magic number."""
+    with source.open() as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(max(0, size - _USUAL_FOOTER))
+        end: bytes = file.read()
+        if (length := 8 + int.from_bytes(end[-8:-4], "little")) > len(end):
+            file.seek(max(0, size - length))
+            end = file.read()
+    return end
+
+
+@lru_cache(maxsize=1)  # With thousands of row groups, this takes longer than a piece's rows.
+def _metadata(footer: bytes) -> Any:
+    return pq.read_metadata(pa.BufferReader(footer))
+
+
 def read(source: Input, piece: Piece) -> Records:
-    with arrow.decoding(source, scanned=True), source.open() as file:
-        parquet = _open(file)
+    checked = Checked(source)
+    with arrow.decoding(source, scanned=True):
+        parquet = _open(checked, _metadata(_footer(source)))
     groups = range(piece.start, min(piece.end, parquet.num_row_groups))
     spans = [_span(parquet.metadata.row_group(index)) for index in groups]
-    checked = Checked(source)
     sums = [checked.admit(*span) for span in spans]
     if digest(_columns(source, parquet), sums, piece.skip, piece.rows) != piece.checksum:
         raise source.changed()
     kept, at, stop = [], 0, piece.skip + piece.rows
     with arrow.decoding(source):
+        parquet = _open(checked, parquet.metadata)  # `datasets` may have registered types since.
         row_size = piece.size // max(1, piece.rows)
-        for batch in _batches(_open(checked, parquet.metadata), groups, row_size or 1):
+        for batch in _batches(parquet, groups, row_size or 1):
             if at + len(batch) > piece.skip:
                 kept.append(batch[max(0, piece.skip - at) : stop - at])
                 kept[-1].validate(full=True)

@@ -53,10 +53,16 @@ def test_row_groups_that_batches_do_not_fit_are_seldom_decoded_twice(tmp_path):
     assert sum(piece.end - piece.start for piece in pieces) <= 1.25 * 40
 
 
-def test_a_large_footer_is_not_parsed_for_many_small_pieces(tmp_path):
+def test_a_large_footer_is_not_fetched_for_many_small_pieces(tmp_path):
     pq.write_table(table := texts(9000), path := tmp_path / "a.parquet", 100)
     assert pq.read_metadata(path).serialized_size > 150_000
     assert len(pieces_of(table, path)) <= 2
+
+
+def test_the_footer_of_one_file_never_serves_for_another_in_its_place(tmp_path):
+    for column in "ab":
+        pq.write_table(table := pa.table({column: range(900)}), path := tmp_path / "a.parquet", 1)
+        assert len(pieces_of(table, path, Cut(rows=300))) == 3
 
 
 @pytest.mark.parametrize("legacy", [False, True])
