@@ -28,6 +28,9 @@ def tokenize(batch):
     ids = [IDS[len(text) : len(text) * 5 // 4] for text in batch["text"]]
     return {"input_ids": ids, "attention_mask": [[1] * len(own) for own in ids]}
 
+def offsets(batch):
+    return {"offsets": [[(at, at + 4) for at in range(40)] for _ in batch["id"]]}
+
 def embed(batch):
     return {"vector": np.add.outer(np.float32(batch["id"]), np.arange(384, dtype=np.float32))}
 
@@ -86,20 +89,32 @@ def _numbers(count: int) -> pa.Table:
     return pa.table({"id": range(count), **floats, **integers})
 
 
+def _numbers_of_numpy(count: int) -> pa.Table:
+    """Floats as `numpy.savetxt` writes them."""
+    table = _numbers(count)
+    for at, name in enumerate(table.column_names):
+        if pa.types.is_floating(table[name].type):
+            table = table.set_column(at, name, [np.char.mod("%.18e", table[name].to_numpy())])
+    return table
+
+
+BARE = pyarrow.csv.WriteOptions(quoting_style="none")
 WRITERS = {
     "json": lambda table, folder: write_jsonl(folder / "0.jsonl", table.to_pylist()),
     "parquet": lambda table, folder: pq.write_table(table, folder / "0.parquet"),
-    "csv": lambda table, folder: pyarrow.csv.write_csv(table, folder / "0.csv"),
+    "csv": lambda table, folder: pyarrow.csv.write_csv(table, folder / "0.csv", BARE),
     "dataset": lambda table, folder: Dataset(table).save_to_disk(folder),
 }
 JOBS = {
     "Tokens and masks, by row": (_documents, 300_000, "json", "tokenize_row"),
     "Tokens and masks, batched": (_documents, 300_000, "json", "tokenize"),
+    "40 offsets a row, as tuples": (_documents, 300_000, "json", "offsets"),
     "384 floats a row, as an array": (_documents, 300_000, "json", "embed"),
     "384 floats a row, as lists": (_documents, 300_000, "json", "embed_as_lists"),
     "A turn added to conversations, by row": (_conversations, 300_000, "json", "answer_row"),
     "Short rows from Parquet": (_short, 5_000_000, "parquet", "double"),
     "Numbers from CSV": (_numbers, 1_000_000, "csv", "double"),
+    "The same with floats as `%.18e`": (_numbers_of_numpy, 1_000_000, "csv", "double"),
     "A Dataset as the source": (_documents, 300_000, "dataset", "double"),
 }
 
