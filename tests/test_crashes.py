@@ -6,6 +6,7 @@ import signal
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 import pytest
@@ -138,14 +139,28 @@ def test_a_kill_inside_a_chunk_loses_only_its_last_moments_and_no_worker_lives_o
 
 
 def test_three_runs_started_together_pay_once_and_all_succeed(tmp_path, place, log):
-    command = slow_job(tmp_path, place, log, 20, options="workers=0, refresh=True")
+    command = script(
+        tmp_path / "job.py",
+        f"""
+        from pathlib import Path
+        from jobs import note
+        from servers import wait_until
+        from prefect_chunks import map_chunks
+
+        def once_the_others_wait(row):
+            wait_until(lambda: sum("Waiting for" in p.read_text() for p in Path().glob("*.out")) > 1, 150)
+            note({log!r}, row["index"])
+            return {{}}
+
+        map_chunks(range(20), once_the_others_wait, {place!r}, workers=0, refresh=True)
+        """,
+    )
     with ExitStack() as stack:
-        children = [
-            stack.enter_context(servers.process(command, env=environment(PAUSE="0.3")))
-            for _ in range(3)
-        ]
+        outputs = [stack.enter_context(open(tmp_path / f"{n}.out", "w")) for n in range(3)]
+        start = partial(servers.process, command, cwd=tmp_path, env=environment())
+        children = [stack.enter_context(start(stdout=out, stderr=out)) for out in outputs]
         assert [child.wait(200) for child in children] == [0, 0, 0]
-    assert sorted(index for index, _, _ in noted(log)) == list(range(20))
+    assert sorted(noted(log)) == list(range(20))
     assert status(place).version == 1
 
 
