@@ -11,7 +11,12 @@ from typing import Any
 
 import cloudpickle
 
-_UNREADABLE = "An object could not be passed between the flow and a worker process"
+
+def _unpassable(error: BaseException) -> RuntimeError:
+    return RuntimeError(
+        "An object cannot be passed between the flow and a worker process "
+        f"({type(error).__name__}: {error}). Pass workers=0."
+    )
 
 
 class Channel:
@@ -22,7 +27,10 @@ class Channel:
     def send(self, number: int, *message: Any) -> None:
         """From any thread. Nothing is sent of a message that cannot be pickled."""
         buffers: list[pickle.PickleBuffer] = []
-        rest = cloudpickle.dumps(message, 5, buffer_callback=buffers.append)
+        try:
+            rest = cloudpickle.dumps(message, 5, buffer_callback=buffers.append)
+        except Exception as error:
+            raise _unpassable(error) from None
         with self._sending, self._socket.makefile("wb") as file:
             pickle.dump((number, rest, buffers), file, 5)
 
@@ -40,6 +48,5 @@ class Channel:
                 try:
                     handle(number, *pickle.loads(rest, buffers=buffers))
                 except BaseException as error:
-                    cause = f"{type(error).__name__}: {error}"
-                    fail(number, RuntimeError(f"{_UNREADABLE} ({cause}). Pass workers=0."))
+                    fail(number, _unpassable(error))
                 del rest, buffers

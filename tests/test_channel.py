@@ -38,7 +38,7 @@ def test_large_messages_from_many_threads_arrive_whole():
 def test_a_message_that_cannot_be_pickled_leaves_the_channel_usable():
     def talk(end):
         channel = Channel(end)
-        with pytest.raises(TypeError, match="pickle"):
+        with pytest.raises(RuntimeError, match=r"cannot pickle.*workers=0"):
             channel.send(0, bytes(1 << 20), threading.Lock())
         channel.send(1, "next")
 
