@@ -13,7 +13,7 @@ from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.planning import Chunk
 from prefect_chunks.engine.transform.arguments import batch_of_rows, batch_of_table
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.blobs import pickled
+from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.sources.records import Columns, Malformed, Parsed, Records, Row
 from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.parallel import ahead
@@ -42,7 +42,7 @@ class Span:
         """The key of each call. They are to be taken before any call can change a row."""
         if batched:
             return [self.records.key()]
-        blobs = self.records.blobs if isinstance(self.records, Parsed) else pickled(self.rows)
+        blobs = (pickled_rows if isinstance(self.records, Parsed) else pickled)(self.rows)
         return list(map(xxhash.xxh3_128_digest, blobs))
 
     def parsed(self, by_row: bool) -> list[Row | Malformed] | None:

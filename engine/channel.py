@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 
 def _unpassable(error: BaseException) -> RuntimeError:
     return RuntimeError(
@@ -28,7 +26,7 @@ class Channel:
         """From any thread. Nothing is sent of a message that cannot be pickled."""
         buffers: list[pickle.PickleBuffer] = []
         try:
-            rest = cloudpickle.dumps(message, 5, buffer_callback=buffers.append)
+            rest = pickle.dumps(message, 5, buffer_callback=buffers.append)
         except Exception as error:
             raise _unpassable(error) from None
         with self._sending, self._socket.makefile("wb") as file:

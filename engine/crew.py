@@ -20,6 +20,7 @@ from prefect_chunks.engine.shipping import UnsendableError, send
 from prefect_chunks.engine.station import Setup
 from prefect_chunks.engine.transform.calling import Policy
 from prefect_chunks.engine.transform.drift import watching_drift
+from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.errors import SourceError, UsageError
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.redact import redact
@@ -50,8 +51,10 @@ def share(total: int | None, parts: int, index: int) -> int | None:
 class Crew:
     spread = staticmethod(in_threads)
 
-    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
-        self.request, self._say = request, say
+    def __init__(
+        self, request: Request, inputs: Sequence[Input], say: Callable[[str], None]
+    ) -> None:
+        self.request, self._inputs, self._say = request, inputs, say
         self.width = max(1, request.workers())
         """How many chunks run at once, unless calls are concurrent."""
         self._exits = ExitStack()
@@ -94,16 +97,19 @@ class Crew:
 
         self.width = min(self.width, chunks)
         if request.workers():
-            try:
-                return send(request.steps, request.raw_recipe, install, importable=True)
-            except UnsendableError as error:
-                problem = redact(str(error), request.secrets)
-            reason = f"The transform cannot be sent to worker processes ({problem})"
+            if names := sorted(name for source in self._inputs for name in source.script_names):
+                reason = f"The rows hold a {names[0]}, which worker processes cannot import"
+                remedy = f"define {names[0]} in a module other than the script"
+            else:
+                try:
+                    return send(request.steps, request.raw_recipe, install, importable=True)
+                except UnsendableError as error:
+                    problem = redact(str(error), request.secrets)
+                reason = f"The transform cannot be sent to worker processes ({problem})"
+                remedy = "use a class that builds such objects in __init__"
             if options.workers:
-                raise UsageError(
-                    f"{reason}. Pass workers=0, or use a class that builds such objects in __init__."
-                )
-            self._say(f"{reason}, so it runs in this one.")
+                raise UsageError(f"{reason}. Pass workers=0, or {remedy}.")
+            self._say(f"{reason}, so it runs in this one. To use them, {remedy}.")
             self._pool.close()
             self._pool, self.width = Pool(processes=False), 1
         self._exits.enter_context(

@@ -83,7 +83,7 @@ def _run(record: Record, log: Logger, wait: Callable[[str], None], exits: ExitSt
         runner = exits.enter_context(runner_for(options.cluster))
     crew: Crew | ClusterCrew
     if isinstance(runner, ThreadPoolTaskRunner):
-        crew, scratch = Crew(request, log.warning), request.local_scratch(job.checkpoints)
+        crew, scratch = Crew(request, inputs, log.warning), request.local_scratch(job.checkpoints)
     else:
         crew = ClusterCrew(request, runner, Ticket(job.folder, lease.token))
         scratch = job.checkpoints.sub(SCRATCH)

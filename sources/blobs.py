@@ -7,17 +7,15 @@ to hold a set (as every pydantic model has), and the address of a tensor.
 import io
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from numbers import Number
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from prefect_chunks.storage.columns.plain import plain
 
-Defined = Mapping[str, Any]
-"""The classes and functions of the user's script that blobs name. A worker cannot import them."""
-_SCRIPT = "__main__"
 _COMMON = {str, int, float, bytes, dict, list, tuple}
 
 
@@ -34,19 +32,18 @@ def pickled(values: Iterable[Any], make: Any = pickle.Pickler) -> list[bytes]:
     return blobs
 
 
-def pickled_rows(rows: Sequence[Any]) -> tuple[list[bytes], Defined]:
-    defined: dict[str, Any] = {}
+def pickled_rows(rows: Sequence[Any], script_names: set[str] | None = None) -> list[bytes]:
+    """Adds to `script_names` the classes and functions of the running script that the rows hold."""
     with suppress(_NotBuiltInError):  # `_Steady` gives the same bytes for these, but slowly.
         probe = _OnlyBuiltIn(SimpleNamespace(write=len), protocol=3)  # Where a set is an object.
         probe.fast = True
         probe.dump(rows)
-        return pickled(rows), defined
-    return pickled(rows, partial(_Steady, defined)), defined
+        return pickled(rows)
+    return pickled(rows, partial(_Steady, set() if script_names is None else script_names))
 
 
-def unpickled(blobs: Sequence[bytes], defined: Defined) -> Iterator[Any]:
+def unpickled(blobs: Sequence[bytes]) -> Iterator[Any]:
     reader = _Reader(io.BytesIO(b"".join(blobs)))
-    reader.defined = defined
     return (reader.load() for _ in blobs)
 
 
@@ -60,33 +57,32 @@ class _OnlyBuiltIn(pickle.Pickler):
 
 
 class _Steady(pickle.Pickler):
-    def __init__(self, defined: dict[str, Any], file: Any, protocol: int) -> None:
+    def __init__(self, script_names: set[str], file: Any, protocol: int) -> None:
         super().__init__(file, protocol)
-        self._defined, self._tensor = defined, getattr(sys.modules.get("torch"), "Tensor", ())
+        self._script_names = script_names
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
 
     def persistent_id(self, value: Any) -> Any:
         """A function and the argument from which it makes this value, if its pickle would vary."""
-        if type(value) in _COMMON:
+        if (kind := type(value)) in _COMMON:
             return None
-        if isinstance(value, (set, frozenset)):
-            if len(value) > 1 and not set(map(type, value)) <= {bool, int, float}:
-                return type(value), sorted(value, key=lambda item: pickled_rows([item])[0])
-        elif isinstance(value, self._tensor):
-            make = partial(sys.modules["torch"].tensor, dtype=value.dtype, device=value.device)
-            return make, plain(value)
-        elif isinstance(value, (type, FunctionType)) and value.__module__ == _SCRIPT:
-            self._defined[value.__qualname__] = value
+        if kind in (set, frozenset) and len(value) > 1 and not _are_numbers(value):
+            return kind, sorted(value, key=lambda item: pickled_rows([item]))
+        if kind is self._tensor and not vars(value):
+            like = {name: getattr(value, name) for name in ("dtype", "device", "requires_grad")}
+            with suppress(TypeError, RuntimeError):  # A sparse one is pickled as dense parts.
+                return partial(sys.modules["torch"].tensor, **like), plain(value)
+        if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
+            self._script_names.add(value.__qualname__)
         return None
 
 
-class _Reader(pickle.Unpickler):
-    defined: Defined
+def _are_numbers(items: Iterable[Any]) -> bool:
+    """Or tuples of them. Their hashes, and so their order in a set, are the same in any process."""
+    return all(_are_numbers(i) if isinstance(i, tuple) else isinstance(i, Number) for i in items)
 
+
+class _Reader(pickle.Unpickler):
     def persistent_load(self, recipe: Any) -> Any:
         make, argument = recipe
         return make(argument)
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == _SCRIPT and name in self.defined:
-            return self.defined[name]
-        return super().find_class(module, name)

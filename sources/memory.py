@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.sources.blobs import Defined, pickled_rows
+from prefect_chunks.sources.blobs import pickled_rows
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records
 from prefect_chunks.storage.columns.arrays import table_from_rows
@@ -40,7 +40,7 @@ def as_input(value: Any) -> Input:
     if not isinstance(value, Iterable):
         raise SourceError(f"A {type(value).__name__} is no source. Give a path, a table or rows.")
     rows = list(value)
-    sample, _ = _pickled(rows[:100], 0)
+    sample = _pickled(rows[:100], 0, set())
     return Input(
         "memory", place, sum(map(len, sample)) * len(rows) // max(1, len(sample)), value=rows
     )
@@ -61,18 +61,21 @@ def as_rows(values: list[Any], first: int, place: str = "the source") -> list[di
     return rows
 
 
-def _pickled(values: list[Any], first: int) -> tuple[list[bytes], Defined]:
+def _pickled(values: list[Any], first: int, script_names: set[str]) -> list[bytes]:
     rows = as_rows(values, first)
     try:
-        return pickled_rows(rows)
-    except Exception:
+        return pickled_rows(rows, script_names)
+    except Exception as error:
         table_from_rows(rows)  # Names the column that holds the odd value.
-        raise
+        raise SourceError(
+            f"One of the source's rows {first} to {first + len(rows) - 1} cannot be pickled: "
+            f"{error}. No call was made. Give such an object as a dict."
+        ) from None
 
 
-def _slice(value: Any, start: int, end: int) -> Any:
-    if isinstance(value, list):
-        return _pickled(value[start:end], start)
+def _slice(source: Input, start: int, end: int) -> Any:
+    if isinstance(value := source.value, list):
+        return _pickled(value[start:end], start, source.script_names)
     if isinstance(value, range):
         return value[start:end]
     if isinstance(value, pa.Table):
@@ -85,7 +88,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     step = cut.refined(MOST_ROWS * source.size // (count or 1), MOST_ROWS).step(source.size, count)
     for start in range(0, count or 1, step):
         end = min(count, start + step)
-        rows = _slice(source.value, start, end)
+        rows = _slice(source, start, end)
         if isinstance(rows, range):
             content = digest(rows.start, rows.step, len(rows))
         else:
@@ -97,7 +100,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
 
 def narrow(source: Input, piece: Piece) -> Input:
     """The input with only this piece's rows, in a form that pickles nothing else."""
-    rows = _slice(source.value, piece.start, piece.end)
+    rows = _slice(source, piece.start, piece.end)
     if isinstance(rows, pa.Table):
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, rows.schema) as writer:
@@ -122,7 +125,4 @@ def _records(rows: Any, source: Input, first: int) -> Records:
 
     if isinstance(rows, range):
         rows = pa.table({"index": np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)})
-    if isinstance(rows, pa.Table):
-        return Columns(rows, place)
-    blobs, defined = rows
-    return Parsed(blobs, defined, place)
+    return Columns(rows, place) if isinstance(rows, pa.Table) else Parsed(rows, place)

@@ -46,6 +46,8 @@ class Input:
     compression: str = ""
     layout: str = ""
     """The format of the unpacked copy that `name` now points to, if there is one."""
+    script_names: set[str] = field(default_factory=set, compare=False)
+    """The running script's classes that a scan found in its rows. No other process has them."""
 
     def open(self) -> Any:
         assert self.folder

@@ -25,7 +25,7 @@ def _batches(source: Input) -> Iterator[pa.RecordBatch]:
             items = _load(source, file)
             for start in range(0, len(items), _STEP):
                 rows = memory.as_rows(list(items[start : start + _STEP]), start, source.place)
-                yield pa.record_batch([pickled_rows(rows)[0]], schema=_SCHEMA)
+                yield pa.record_batch([pickled_rows(rows)], schema=_SCHEMA)
 
 
 def _load(source: Input, file: Any) -> Any:
@@ -56,4 +56,4 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
 
 def read(source: Input, piece: Piece) -> Records:
     blobs = arrow.read(source, piece)
-    return Parsed(blobs.table["row"].to_pylist(), {}, blobs.place)
+    return Parsed(blobs.table["row"].to_pylist(), blobs.place)

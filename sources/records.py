@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prefect_chunks.sources.blobs import Defined, pickled, unpickled
+from prefect_chunks.sources.blobs import pickled, unpickled
 from prefect_chunks.storage.columns.arrays import items_of, table_from_rows, table_of
 from prefect_chunks.storage.columns.notes import feature_of
 from prefect_chunks.storage.columns.schemas import is_list
@@ -76,23 +76,21 @@ class Records(ABC):
 class Parsed(Records):
     """Records held as one blob each, and made again on demand."""
 
-    def __init__(
-        self, blobs: Sequence[bytes], defined: Defined, place: Callable[[int], str]
-    ) -> None:
+    def __init__(self, blobs: Sequence[bytes], place: Callable[[int], str]) -> None:
         super().__init__(len(blobs), place)
-        self.blobs, self._defined = blobs, defined
+        self.blobs = blobs
 
     @classmethod
     def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> "Parsed":
-        return cls(pickled(rows), {}, place)
+        return cls(pickled(rows), place)
 
     def slice(self, start: int, stop: int) -> "Parsed":
-        return Parsed(self.blobs[start:stop], self._defined, self._place_from(start))
+        return Parsed(self.blobs[start:stop], self._place_from(start))
 
     def rows(self) -> list[Row | Malformed]:
         rows: list[Row | Malformed] = []
         try:
-            rows.extend(unpickled(self.blobs, self._defined))
+            rows.extend(unpickled(self.blobs))
         except Exception as error:
             raise SourceError(
                 f"{self.place(len(rows))} holds an object that cannot be unpickled: {error} "

@@ -1,13 +1,13 @@
 """Rows in a list or a pickle that hold Python objects: each reaches its call, and is paid for once."""
 
-import pickle
+import dataclasses
 
 import pytest
 from jobs import environment, run, script
 
 from prefect_chunks import map_chunks
-from prefect_chunks.sources.blobs import pickled_rows
-from prefect_chunks.storage.errors import RunFailedError
+from prefect_chunks.sources.blobs import pickled, pickled_rows
+from prefect_chunks.storage.errors import RunFailedError, SourceError
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 JOB = """
@@ -24,7 +24,7 @@ class Question(pydantic.BaseModel):
 class Note:
     tags: frozenset
 
-count, workers, source = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+count, source = int(sys.argv[1]), sys.argv[2]
 {values}
 rows = [dict(n=n, value=value) for n, value in enumerate(map(make, range(count)))]
 
@@ -32,7 +32,7 @@ def look(row):
     assert type(row["value"]) is type(make(row["n"]))
     return dict(right=same(row["value"], make(row["n"])))
 
-options = dict(workers=workers, remove_columns=["value"])
+options = dict(remove_columns=["value"])
 if source == "pickle":
     with open("rows", "wb") as file:
         pickle.dump(rows, file)
@@ -57,8 +57,12 @@ def same(a, b): return a == b
 """
 TENSORS = """
 import torch
-def make(n): return torch.arange(99.0).to([torch.float32, torch.bfloat16][n % 2])[n : n + 3]
-def same(a, b): return a.dtype == b.dtype and torch.equal(a, b)
+def make(n):
+    view = torch.arange(99.0)[n : n + 3]
+    learnt = torch.nn.Parameter(view)
+    return [view, view.bfloat16(), view.to_sparse(), learnt, view.clone().requires_grad_()][n % 5]
+
+def same(a, b): return repr(a) == repr(b)
 """
 
 
@@ -69,10 +73,43 @@ def same(a, b): return a.dtype == b.dtype and torch.equal(a, b)
 )
 def test_another_process_pays_only_for_new_rows(tmp_path, values, source):
     command = script(tmp_path / "job.py", JOB.format(values=values))
-    for seed, (count, workers, calls) in enumerate([(20, 1, 20), (25, 0, 5)]):
+    for seed, (count, calls) in enumerate([(20, 20), (25, 5)]):
         settings = environment(PYTHONHASHSEED=str(seed))
-        done = run([*command, count, workers, source], cwd=tmp_path, env=settings, timeout=120)
+        done = run([*command, count, source], cwd=tmp_path, env=settings, timeout=120)
         assert f"calls: {calls}\n" in done.stdout
+
+
+def test_a_rows_methods_see_what_the_transform_set_up(tmp_path):
+    code = """
+        import dataclasses, pytest
+        from prefect_chunks import ChunksError, map_chunks
+        STATE = {}
+
+        @dataclasses.dataclass
+        class Item:
+            n: int
+            def look(self): return STATE.get("model")
+
+        class Step:
+            def __init__(self): STATE["model"] = "loaded"
+            def __call__(self, row): return {"saw": row["item"] and row["item"].look()}
+
+        rows = [{"item": None}] * 200 + [{"item": Item(n)} for n in range(99)]
+        with pytest.raises(ChunksError, match="define Item in a module"):
+            map_chunks(rows, Step, "out", workers=2)
+        assert map_chunks(rows, Step, "out").load()["saw"][200:] == ["loaded"] * 99
+    """
+    done = run(script(tmp_path / "job.py", code), cwd=tmp_path, timeout=120)
+    assert "so it runs in this one" in done.stderr
+
+
+def test_a_row_that_cannot_be_pickled_is_refused(out):
+    @dataclasses.dataclass
+    class Local:
+        n: int
+
+    with pytest.raises(SourceError, match=r"rows 0 to 0 cannot be pickled.*Local"):
+        map_chunks([{"value": Local(1)}], lambda row: {}, out)
 
 
 class Document:
@@ -93,8 +130,13 @@ def test_a_row_that_cannot_be_unpickled_is_named(tmp_path, out, workers):
 
 
 def test_a_row_has_the_same_blob_beside_any_other():
-    row = {"text": "a" * 99_999, "numbers": [1, 2.5, None], "ids": {3, 1, 2}, "one": {"a"}}
+    row = {
+        "text": "a" * 99_999,
+        "numbers": [1, 2.5, None],
+        "ids": {3, 1, 2},
+        "pairs": {(1, 2), (3, 4)},
+    }
     for own in (row, {"text": "a", "numbers": [1, 2.5, None]}):
-        (alone,), _ = pickled_rows([own])
-        assert pickled_rows([own, {"tags": {"a", "b"}}])[0][0] == alone
-        assert pickle.loads(alone) == own
+        assert (
+            pickled_rows([own, {"tags": {"a", "b"}}])[:1] == pickled_rows([own]) == pickled([own])
+        )
