@@ -94,7 +94,8 @@ def _numbers_of_numpy(count: int) -> pa.Table:
     table = _numbers(count)
     for at, name in enumerate(table.column_names):
         if pa.types.is_floating(table[name].type):
-            table = table.set_column(at, name, [np.char.mod("%.18e", table[name].to_numpy())])
+            texts = [f"{value:.18e}" for value in table[name].to_pylist()]
+            table = table.set_column(at, name, [texts])
     return table
 
 
