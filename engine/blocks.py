@@ -42,6 +42,7 @@ class Span:
         """The key of each call. They are to be taken before any call can change a row."""
         if batched:
             return [self.records.key()]
+        # Pickled afresh: stored keys are of rows as calls get them, and a round trip alters some.
         blobs = (pickled_rows if isinstance(self.records, Parsed) else pickled)(self.rows)
         return list(map(xxhash.xxh3_128_digest, blobs))
 

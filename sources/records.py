@@ -78,19 +78,19 @@ class Parsed(Records):
 
     def __init__(self, blobs: Sequence[bytes], place: Callable[[int], str]) -> None:
         super().__init__(len(blobs), place)
-        self.blobs = blobs
+        self._blobs = blobs
 
     @classmethod
     def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> "Parsed":
         return cls(pickled(rows), place)
 
     def slice(self, start: int, stop: int) -> "Parsed":
-        return Parsed(self.blobs[start:stop], self._place_from(start))
+        return Parsed(self._blobs[start:stop], self._place_from(start))
 
     def rows(self) -> list[Row | Malformed]:
         rows: list[Row | Malformed] = []
         try:
-            rows.extend(unpickled(self.blobs))
+            rows.extend(unpickled(self._blobs))
         except Exception as error:
             raise SourceError(
                 f"{self.place(len(rows))} holds an object that cannot be unpickled: {error} "
@@ -100,8 +100,8 @@ class Parsed(Records):
         return rows
 
     def key(self) -> bytes:
-        hasher = xxhash.xxh3_128(np.fromiter(map(len, self.blobs), "<i8", self.count).tobytes())
-        hasher.update(b"".join(self.blobs))
+        hasher = xxhash.xxh3_128(np.fromiter(map(len, self._blobs), "<i8", self.count).tobytes())
+        hasher.update(b"".join(self._blobs))
         return hasher.digest()
 
 
