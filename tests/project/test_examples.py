@@ -14,7 +14,7 @@ from reading import write
 
 from prefect_chunks import load
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
 
 

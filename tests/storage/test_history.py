@@ -154,7 +154,7 @@ def test_a_newer_format_is_refused_untouched(out, log, victim):
 
 def test_what_format_1_stored_still_opens_and_is_reused(tmp_path):
     """The sample has a published version with a row set aside, and a failed run's checkpoints."""
-    shutil.copytree(Path(__file__).parent / "stored" / "format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path, dirs_exist_ok=True)
     job = tmp_path / "job"
     assert load(job).to_list() == squared([0, 1, 3])
     assert load_errors(job)["input"][:] == ['{"n": 2}']

@@ -11,7 +11,7 @@ import servers
 
 from prefect_chunks import StepCheckpoints
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train.py"
 STEPS = 600
 
 

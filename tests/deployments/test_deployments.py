@@ -13,7 +13,7 @@ from prefect.workers.process import ProcessWorker
 from prefect_chunks import ChunksError, map_chunks
 from prefect_chunks.cli import main
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).parents[2]
 
 
 @pytest.fixture

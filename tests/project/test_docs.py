@@ -9,7 +9,7 @@ from jobs import run, script
 
 from prefect_chunks.engine.options import Options
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -12,7 +12,7 @@ from jobs import numbered, run, script, squared, write_jsonl
 from prefect_chunks import load
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 UV = shutil.which("uv", path=f"{ROOT}/.tools/bin{os.pathsep}{os.environ['PATH']}")
 
 

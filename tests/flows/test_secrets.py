@@ -34,7 +34,7 @@ def aftermath(tmp_path_factory, s3_server):
     with servers.prefect(home) as url:
         printed = project.run(
             sys.executable,
-            Path(__file__).with_name("secret_runs.py"),
+            Path(__file__).parents[1] / "secret_runs.py",
             json.dumps(SECRETS),
             f"s3://{bucket}",
             PREFECT_API_URL=url,

@@ -193,7 +193,7 @@ def test_ray_runs_the_same_job(project):
         pytest.skip("needs prefect-ray and unshare")
     if subprocess.run([*apart, "true"], **QUIET).returncode:
         pytest.skip("needs `ip`, and the right to make a network namespace")
-    project.run(*apart, sys.executable, Path(__file__).with_name("ray_runs.py"))
+    project.run(*apart, sys.executable, Path(__file__).parents[1] / "ray_runs.py")
 
     found = json.loads((project.folder / "ray.json").read_text())
     assert "line 23: ConnectionError" in found["failure"]
