@@ -4,20 +4,29 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "***"
+_KEY_NAME = re.compile(
+    r"(^|_)(apikey|(api|access|private|account|secret)_key(_id)?|connection_string"
+    r"|(client|webhook)_secret|(api|access|auth|bearer|session|refresh|hf|sas|github)_token)$"
+)
 _SECRET_NAME = re.compile(
-    r"(^|_)(password|passwd|passphrase|secret|credentials?|authorization|bearer|apikey"
-    r"|(api|access|private|account|secret)_key(_id)?|connection_string"
-    r"|(api|access|auth|bearer|session|refresh|hf|sas|github)_token)$"
+    _KEY_NAME.pattern
+    + "|(^|_)(password|passwd|passphrase|secret|credentials?|authorization|bearer)$"
 )
 # These also name ordinary settings (`pad_token`, `sort_key`), so the value has to look the part.
 _MAYBE_SECRET_NAME = re.compile(r"(^|_)(token|key|auth)$")
 _TOKEN = re.compile(r"(?=.*\d)[\w\-.=+/%]{20,}|(?i:.*secret.*)")
 _KNOWN_TOKEN = re.compile(r"(sk-|hf_|ghp_|Bearer )[\w\-.=+/]{8,}")
-_RANDOM_LOOKING = re.compile(r"^(sk-|Bearer )|[A-Za-z0-9]{20}")
+_RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12}|[A-Za-z0-9]{30}")
+# Not a sentence, and not a placeholder such as `[PASSWORD]` or `***`.
+_ONE_WORD = re.compile(r"(Bearer |Basic )?(?![\[<*{])[!-~]{3,4096}")
+# Not a plain word, and not a name such as `reset_v2.txt`.
+_PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
+_ASSIGNMENT = re.compile(r"""\b([\w-]{1,64})["']? *[:=] *["']?([^\s"',]+)(?=["',]|\s*$|\r?\n)""")
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"<>]+")
 # Outside HTTP, a name without a password is a user, a container or a revision.
 _URL_LOGIN = re.compile(r"\bhttps?://([^/?#:]+)@|://[^/?#:]*:([^/?#]+)@")
@@ -40,7 +49,7 @@ def is_secret(name: object, value: object) -> bool:
     if not isinstance(value, str | bytes):
         return False
     text = value if isinstance(value, str) else value.decode("latin-1")
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", str(name)).lower()
+    words = _words(str(name))
     return bool(
         _SECRET_NAME.search(words)
         or _KNOWN_TOKEN.fullmatch(text)
@@ -49,16 +58,44 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def is_surely_secret(name: object, value: object) -> bool:
-    """Whether a value cannot be a setting that shapes rows, as `text_key="answer_gpt4_2024"` is."""
-    if not is_secret(name, value):
-        return False
-    if is_secret(name, "") or not isinstance(value, str) or hasattr(value, "get_secret_value"):
+    """Whether a value cannot be text that shapes rows, as `PROMPTS["reset_password"]` is.
+
+    Both the name and the value must look the part, unless the value is a key of a known kind.
+    """
+    if hasattr(type(value), "get_secret_value"):
         return True
-    return str(name).lower() == "token" or bool(_RANDOM_LOOKING.search(value))
+    text = value.decode("latin-1") if isinstance(value, bytes) and len(value) < 4096 else value
+    if not isinstance(text, str) or not _ONE_WORD.fullmatch(text):
+        return False
+    words = _words(str(name))
+    if _KEY_NAME.search(words) or text.startswith("Bearer "):
+        return True
+    if _SECRET_NAME.search(words) or words == "token":
+        return bool(_RANDOM_LOOKING.search(text) or _PASSWORD.fullmatch(text))
+    is_key = _KNOWN_TOKEN.fullmatch(text) or _MAYBE_SECRET_NAME.search(words)
+    return bool(is_key and _RANDOM_LOOKING.search(text))
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """Likewise for an environment variable, where one word under a secret's name is a secret."""
+    is_named = _SECRET_NAME.search(_words(name)) or name.upper().endswith("_TOKEN")
+    return is_surely_secret("api_key" if is_named else name, value)
 
 
 def environment_secrets() -> set[str]:
-    return {v for name, v in os.environ.items() if len(v) > 7 and is_surely_secret(name, v)}
+    return {v for name, v in os.environ.items() if len(v) > 7 and is_secret_variable(name, v)}
+
+
+def without_assigned_secrets(text: str, filename: str) -> str:
+    """A file of settings without its secrets, or a mask if the whole file is one."""
+    if "PRIVATE KEY-----" in text or is_surely_secret(filename.removesuffix(".txt"), text.strip()):
+        return MASK
+    return _ASSIGNMENT.sub(lambda m: m[1] if is_surely_secret(m[1], m[2]) else m[0], text)
+
+
+@lru_cache(maxsize=4096)
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower().strip("_")
 
 
 def secrets_in(value: Any, name: object = "") -> Iterator[str]:

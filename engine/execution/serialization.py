@@ -1,0 +1,116 @@
+"""Sending a step to another process, and making sure that what arrives is what was hashed."""
+
+import functools
+import importlib
+import io
+import marshal
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from prefect_chunks.engine.fingerprint.code import Fingerprint, walk
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_CACHED_FUNCTION = type(functools.cache(int))
+_REGISTRY = threading.Lock()
+
+
+class UnsendableError(Exception):
+    """Says why each way of sending a step failed."""
+
+
+def send(
+    payload: Any,
+    functions: Sequence[Any],
+    fingerprint: Fingerprint,
+    deliver: Callable[[bytes], None],
+    importable: bool,
+) -> None:
+    """Deliver an object that holds the functions, with the project's code or for it to be imported.
+
+    Import is tried first where the project is known to be `importable`, and else last.
+    """
+    code = fingerprint.walkers[0]
+    modules = {home for walker in fingerprint.walkers for home in walker.homes.values()}
+    by_value = modules, {}
+    by_import = set[str](), {label: code.parts[label] for label in code.homes}
+    ways = [by_import, by_value] if importable else [by_value, by_import]
+    settings = {k: v for walker in fingerprint.walkers for k, v in walker.library_settings.items()}
+    named = {k: v for walker in fingerprint.walkers for k, v in walker.annotated.items()}
+    problems = []
+    for whole_modules, expected in [by_value] if _is_importing(modules) else ways:
+        travels = {k: v for k, v in named.items() if k[0] in {"__main__", *whole_modules}}
+        try:
+            return deliver(_pack((payload, functions, expected, settings, travels), whole_modules))
+        except Exception as error:
+            problems.append(str(error))
+    raise UnsendableError("; ".join(dict.fromkeys(problems)))
+
+
+def receive(packed: bytes) -> Any:
+    """The payload that was sent.
+
+    Raises:
+        ImportError: A module that was imported here differs from the sender's, because its file was
+            edited, or one of its variables was set, after the sender imported it.
+    """
+    payload, functions, expected, settings, named = pickle.loads(packed)
+    for (module, name), value in settings.items():
+        setattr(importlib.import_module(module), name, value)
+    # Types that are written as text are looked up in their module, which may not exist here.
+    for (module, name), value in named.items():
+        with suppress(ImportError):
+            importlib.import_module(module)
+        setattr(sys.modules.setdefault(module, type(sys)(module)), name, value)
+    found = walk(functions, {})[0].parts if expected else {}
+    if differing := [label for label, value in expected.items() if found.get(label) != value]:
+        raise ImportError(f"{differing[0]} differs from what importing its module gives")
+    return payload
+
+
+def _pack(content: Any, whole_modules: Iterable[str]) -> bytes:
+    """Code in `whole_modules` travels too, instead of being imported there."""
+    with _REGISTRY:
+        already = cloudpickle.list_registry_pickle_by_value()
+        modules = [sys.modules[name] for name in whole_modules if name not in already]
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            stream = io.BytesIO()
+            _Pickler(stream).dump(content)
+            return stream.getvalue()
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _LOCKS:  # As after a fork, each process has a lock of its own.
+            return _new_lock, (type(value).__name__,)
+        if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        if type(value) is _CACHED_FUNCTION:  # cloudpickle would send only its name.
+            if value.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}:
+                return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _new_lock(name: str) -> Any:
+    return next(make for kind, make in _LOCKS.items() if kind.__name__ == name)()
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_importing(modules: Iterable[str]) -> bool:
+    """Whether the run was started by the import of one of these, which a worker would repeat."""
+    specs = (getattr(sys.modules[name], "__spec__", None) for name in modules)
+    return any(getattr(spec, "_initializing", False) for spec in specs)

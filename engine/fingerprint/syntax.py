@@ -1,0 +1,171 @@
+"""A function's syntax tree, and the names that it reads.
+
+A tree is used only if compiling its file gives the very code that is loaded. Otherwise (the file
+was edited after import, or there is none) the bytecode stands in, so the hash is of what will run.
+"""
+
+import ast
+import dis
+import linecache
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from prefect_chunks.storage.redact import MASK, is_surely_secret, without_secrets
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Chain = tuple[str, ...]
+"""A name and the attributes that are taken from it at once, as in `config.model.name`."""
+_LAYOUT = {"ctx", "kind", "type_comment", "type_params"}
+
+
+@dataclass
+class Source:
+    node: Function
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def text_of(filename: str) -> str:
+    linecache.checkcache(filename)
+    return "".join(linecache.getlines(filename))
+
+
+def texts_of(namespace: Mapping[str, Any]) -> list[str]:
+    """A module's source, or the cells that a notebook has run, in order."""
+    return list(namespace.get("_ih") or [text_of(namespace.get("__file__") or "")])
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> ast.Module:
+    """The tree of a module or a cell; for a magic such as `%%time`, that of the code inside."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+    match tree.body:
+        case [ast.Expr(ast.Call(called, [_, _, ast.Constant(str(inside))]))]:
+            return parse(inside) if name_of(called) == "run_cell_magic" else tree
+    return tree
+
+
+@lru_cache(maxsize=64)
+def _functions(text: str) -> tuple[list[CodeType], list[Function]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            code = compile(parse(text), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+    except SyntaxError:
+        return [], []
+    return list(nested(code)), [n for n in ast.walk(parse(text)) if isinstance(n, Function)]
+
+
+def find_source(code: CodeType) -> Source | None:
+    compiled, nodes = _functions(text_of(code.co_filename))
+    found = [
+        node
+        for node in (nodes if code in compiled else [])
+        if [*getattr(node, "decorator_list", []), node][0].lineno == code.co_firstlineno
+        if getattr(node, "name", "<lambda>") == code.co_name
+    ]
+    if len(found) > 1:  # Lambdas on one line: the innermost whose body holds all the code.
+        spots = [(line, column) for line, _, column, end in code.co_positions() if line and end]
+        found = [node for node in found if spots and all(_holds(node.body, s) for s in spots)]
+    return Source(found[-1]) if found else None
+
+
+def _holds(body: Any, spot: tuple[Any, Any]) -> bool:
+    return bool((body.lineno, body.col_offset) <= spot <= (body.end_lineno, body.end_col_offset))
+
+
+def name_of(node: ast.AST) -> str:
+    """The last name in an expression: `c` for `a.b.c`, `a.c[0]` and `c()`."""
+    if isinstance(node, ast.Subscript | ast.Call):
+        return name_of(node.func if isinstance(node, ast.Call) else node.value)
+    return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
+def normal(node: Any, name: object = "") -> Any:
+    """A tree as JSON values, without layout or secrets, alike in every Python."""
+    match node:
+        case list():
+            return [normal(item) for item in node]
+        case ast.Constant(value):
+            hidden = without_secrets(value) if isinstance(value, str) else value
+            return MASK if is_surely_secret(name, value) else ascii(hidden)
+        case ast.Expr(ast.Constant(str(text))):
+            return text.split()  # A docstring, which can be a prompt. Formatters indent it anew.
+        case ast.Dict(keys, values):
+            return [
+                normal(keys),
+                list(map(normal, values, [getattr(k, "value", "") for k in keys])),
+            ]
+        case ast.keyword(keyword, value):
+            return [keyword, normal(value, keyword)]
+        case ast.Assign(targets, value):
+            return ["=", normal(targets), normal(value, ast.unparse(targets[0]))]
+        case ast.AST():
+            fields = [(k, v) for k, v in ast.iter_fields(node) if v not in (None, [])]
+            return [type(node).__name__, *([k, normal(v)] for k, v in fields if k not in _LAYOUT)]
+    return ascii(node)
+
+
+def bytecode(code: Any) -> Any:
+    """What stands in for the tree of a function without source."""
+    if isinstance(code, frozenset):
+        return sorted(map(ascii, code))
+    if not isinstance(code, CodeType):
+        return normal(ast.Constant(code))
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return [code.co_code.hex(), code.co_exceptiontable.hex(), names, *map(bytecode, code.co_consts)]
+
+
+def loads(code: CodeType) -> Iterator[tuple[str, Chain]]:
+    """What code loads, as "global" or "local", and its imports as ("import", (module, *names))."""
+    for block in nested(code):
+        steps = [s for s in dis.get_instructions(block) if s.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                level, taken = steps[at - 2].argval, steps[at - 1].argval or ()
+                yield "import", ("." * level + step.argval, *taken)
+            is_global = step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+            if is_global or "LOAD_FAST" in step.opname or step.opname.endswith("DEREF"):
+                *others, name = step.argval if isinstance(step.argval, tuple) else [step.argval]
+                end = at + 1
+                while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                    end += 1
+                for chain in [*zip(others), (name, *(s.argval for s in steps[at + 1 : end]))]:
+                    yield "global" if is_global else "local", chain
+
+
+def chain_of(node: ast.AST) -> Chain:
+    """Empty for anything but a name and its attributes."""
+    if isinstance(node, ast.Attribute):
+        return (*start, node.attr) if (start := chain_of(node.value)) else ()
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def chains(node: ast.AST) -> Iterator[Chain]:
+    """The names that a tree loads, other than to pass them as secrets."""
+    if chain := chain_of(node):
+        yield chain
+    elif not (isinstance(node, ast.keyword) and is_surely_secret(node.arg, "key")):
+        for child in ast.iter_child_nodes(node):
+            yield from chains(child)
+
+
+def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """The nodes of a module or function in order, without the bodies of its inner functions."""
+    for child in ast.iter_child_nodes(scope):
+        if not (isinstance(scope, Function) and child in getattr(scope, "decorator_list", [])):
+            yield child
+            outside = getattr(child, "decorator_list", []) if isinstance(child, Function) else None
+            yield from own_nodes(child if outside is None else ast.Tuple(outside))
