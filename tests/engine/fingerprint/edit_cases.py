@@ -1,0 +1,502 @@
+"""Small projects with one edit each, marked `«before¦after»`. Each defines a step `f`.
+
+A case is its script, or a dict of files in which "$NAME" is an environment variable. `TRIAL` is true
+in the second run only.
+"""
+
+HEAD = """
+import collections, contextlib, dataclasses, enum, functools, glob, importlib, json, logging, os
+import pickle, random, sqlite3, subprocess, sys, threading, time, typing, uuid
+from pathlib import Path
+HERE, TRIAL = Path(__file__).parent, sys.argv[1] == "after"
+"""
+SCHEMA = "\ndef f(row): return pydantic.TypeAdapter(Reply).json_schema()"
+LATER = "from __future__ import annotations\nimport pydantic\n"
+KEY = "«q8Zr2mXv7Lp4Tn9Wc3Yb6Hd1¦k5Jf9sQa2Ue7Rg4Vx8Nm3Cz6»"
+RATES = "rate\n«1¦2»\n"
+NATIVE = "import pyarrow.csv\ndef rate(path): return pyarrow.csv.read_csv(path)['rate'][0].as_py()\n"
+TABLE = """
+with contextlib.closing(sqlite3.connect("names.db")) as db, db:
+    if not db.execute("select 1 from sqlite_master").fetchall() or NAME != "a":
+        db.executescript(f"create table if not exists t (n); delete from t; insert into t values ('{NAME}')")
+"""
+SETTINGS = """
+from pydantic_settings import BaseSettings, SettingsConfigDict
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="APP_", env_file="app.env", extra="ignore")
+    tone: str = "dry"
+    api_key: str = ""
+"""
+LIBRARY = {
+    "site-packages/sdk/__init__.py": "def shout(): return «1¦2»",
+    "site-packages/sdk-1.0.dist-info/RECORD": "sdk/__init__.py,,\n",
+    "site-packages/sdk-1.0.dist-info/INSTALLER": "pip",
+    "job.py": "sys.path.append(str(HERE / 'site-packages'))\nimport sdk\ndef f(row): return sdk.shout()",
+}
+ORIGIN = "site-packages/sdk-1.0.dist-info/direct_url.json"
+
+CHANGES_ROWS = {
+    "a prompt under a folder constant": {
+        "job.py": "PROMPTS = HERE / 'prompts'\ndef f(row): return (PROMPTS / 'ask.md').read_text()",
+        "prompts/ask.md": "«Ask¦Tell»",
+    },
+    "a prompt behind a warm cache": {
+        "job.py": """
+            @functools.cache
+            def prompt(name): return (HERE / "prompts" / f"{name}.md").read_text()
+            prompt("ask")
+            def f(row): return prompt("ask")""",
+        "prompts/ask.md": "«Ask¦Tell»",
+    },
+    "a prompt named like a secret": {
+        "job.py": "def f(row): return open('reset_password.txt').read()",
+        "reset_password.txt": "«Be brief.¦Be kind.»",
+    },
+    "a file that appears": {
+        "job.py": "def f(row): return open('extra.txt').read() if os.path.exists('extra.txt') else ''",
+        "«other¦extra».txt": "more",
+    },
+    "a file read in a thread of the call": {
+        "job.py": """
+            from concurrent.futures import ThreadPoolExecutor
+            def load(name): return open(name.lower()).read()
+            def f(row):
+                with ThreadPoolExecutor() as pool: return pool.submit(load, "ASK.MD").result()""",
+        "ask.md": "«Ask¦Tell»",
+    },
+    "a file read by an async function": {
+        "job.py": "async def f(row): return open('ASK.MD'.lower()).read()",
+        "ask.md": "«Ask¦Tell»",
+    },
+    "examples that the first row loads for all": {
+        "job.py": """
+            @functools.cache
+            def examples(): return [open(f"shots/{n}.txt").read() for n in range(2)]
+            def f(row): return examples()""",
+        "shots/0.txt": "«a¦b»",
+        "shots/1.txt": "c",
+    },
+    "a new file in a glob": {
+        "job.py": "def f(row): return sorted(glob.glob('*.md'))",
+        "a.md": "",
+        "«b.txt¦b.md»": "",
+    },
+    "an edit under rglob": {
+        "job.py": "def f(row): return [p.read_text() for p in sorted(HERE.rglob('*.md'))]",
+        "notes/deep/a.md": "«a¦b»",
+    },
+    "a native read beside the script": {
+        "job.py": NATIVE + "def f(row): return rate(os.path.join(os.path.dirname(__file__), 'r.csv'))",
+        "r.csv": RATES,
+    },
+    "a native read under an attribute": {
+        "job.py": NATIVE
+        + """
+class Job:
+    def __init__(self, folder): self.folder = Path(folder)
+    def __call__(self, row): return rate(self.folder / "r.csv")
+f = Job("tables")""",
+        "tables/r.csv": RATES,
+    },
+    "a native read that a variable names": {
+        "job.py": NATIVE + "def f(row): return rate(os.environ['RATES'])",
+        "tables/r.csv": RATES,
+        "$RATES": "tables/r.csv",
+    },
+    "a native read in SQL": {
+        "job.py": "import duckdb\n"
+        "def f(row): return duckdb.connect().sql(\"select rate from 'r.csv'\").fetchone()[0]",
+        "r.csv": RATES,
+    },
+    "a native connection": {
+        "job.py": """
+            import duckdb
+            db = duckdb.connect()
+            db.execute("create table t as from read_csv('r.csv')")
+            def f(row): return db.sql("from t").fetchone()[0]""",
+        "r.csv": RATES,
+    },
+    "a lookup in SQLite": "NAME = '«a¦b»'"
+    + TABLE
+    + "def f(row): return sqlite3.connect('names.db').execute('select n from t').fetchone()[0]",
+    "a lookup through an open connection": "NAME = '«a¦b»'"
+    + TABLE
+    + "DB = sqlite3.connect(HERE / 'names.db', check_same_thread=False)\n"
+    "def f(row): return DB.execute('select n from t').fetchone()[0]",
+    "a setting beside a key in a file": {
+        "job.py": "def f(row): return json.load(open('config.json'))['model']",
+        "config.json": '{"api_key": "q8Zr2mXv7Lp4Tn9Wc3Yb6Hd1", "model": "«small¦large»"}',
+    },
+    "a template in text": "import jinja2\nT = jinja2.Template('«Hi¦Bye» {{ n }}')\n"
+    "def f(row): return T.render(n=1)",
+    "an include that was rendered before": {
+        "job.py": """
+            import jinja2
+            ENV = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE / "views"))
+            ENV.get_template("page.html").render()
+            def f(row): return ENV.get_template("page.html").render()""",
+        "views/page.html": "{% include 'parts/foot.html' %}",
+        "views/parts/foot.html": "«a¦b»",
+    },
+    "a variable that gets set": {
+        "job.py": "def f(row): return os.getenv('TONE', 'dry')",
+        "$«OTHER¦TONE»": "warm",
+    },
+    "a variable with a computed name": {
+        "job.py": "def f(row): return os.environ.get('tone'.upper() + '_2')",
+        "$TONE_2": "«dry¦warm»",
+    },
+    "a variable behind a warm cache": {
+        "job.py": "@functools.cache\ndef tone(): return os.environ['TONE']\ntone()\n"
+        "def f(row): return tone()",
+        "$TONE": "«dry¦warm»",
+    },
+    ".env loaded at import": {
+        "job.py": "import dotenv\ndotenv.load_dotenv('.env')\ndef f(row): return os.environ['TONE']",
+        ".env": "TONE=«dry¦warm»",
+    },
+    ".env loaded by the class": {
+        "job.py": """
+            import dotenv
+            class f:
+                def __init__(self): dotenv.load_dotenv(".env")
+                def __call__(self, row): return os.environ["TONE"]""",
+        ".env": "TONE=«dry¦warm»",
+    },
+    "settings from their own file": {
+        "job.py": SETTINGS + "def f(row): return Settings().tone",
+        "app.env": "APP_TONE=«dry¦warm»",
+    },
+    "settings made at import": {
+        "job.py": SETTINGS + "S = Settings()\ndef f(row): return S.tone",
+        "$app_tone": "«dry¦warm»",
+    },
+    "a client's address": "import openai\nC = openai.AsyncOpenAI(api_key='x', "
+    "base_url='http://127.0.0.1:«1¦2»')\ndef f(row): return str(C.base_url)",
+    "a client's header": "import anthropic\nC = anthropic.Anthropic(api_key='x', default_headers="
+    "{'anthropic-beta': '«a¦b»'})\ndef f(row): return C.default_headers['anthropic-beta']",
+    "the address of a client that the class builds": {
+        "job.py": """
+            import openai
+            class f:
+                def __init__(self): self.client = openai.OpenAI(api_key="x")
+                def __call__(self, row): return str(self.client.base_url)""",
+        "$OPENAI_BASE_URL": "http://127.0.0.1:«1¦2»",
+    },
+    "a module that the row chooses": {
+        "job.py": "import kinds.k0\ndef f(row): return importlib.import_module(f\"kinds.k{row['index']}\").N",
+        "kinds/k0.py": "from base import N",
+        "kinds/k1.py": "N = 0",
+        "base.py": "N = «1¦2»",
+    },
+    "a module imported under another name": {
+        "job.py": "def f(row):\n    import tools.text as t\n    return t.size()",
+        "tools/text.py": "def size(): return «1¦2»",
+    },
+    "a function imported under another name": {
+        "job.py": "def f(row):\n    from tools import size as s\n    return s()",
+        "tools.py": "def size(): return «1¦2»",
+    },
+    "a function in globals()": "def k0(): return «1¦2»\ndef f(row): return globals()['k' + '0']()",
+    "a function in a module by getattr": {
+        "job.py": "import tools\ndef f(row): return getattr(tools, 'si' + 'ze')()",
+        "tools.py": "def size(): return «1¦2»",
+    },
+    "a registered function": """
+        class Registry:
+            def __init__(self): self.known = {}
+            def __call__(self, function): self.known[function.__name__] = function
+        register = Registry()
+        @register
+        def size(): return «1¦2»
+        def f(row): return register.known["size"]()""",
+    "a package from a folder": LIBRARY | {ORIGIN: '{"url": "file:///src/sdk", "dir_info": {}}'},
+    "a package from git": LIBRARY | {ORIGIN: '{"url": "ssh://host/sdk", "vcs_info": {"vcs": "git"}}'},
+    "a model that is defined later": LATER
+    + "class Reply(pydantic.BaseModel):\n    steps: list[Step] | None\n"
+    "class Step(pydantic.BaseModel):\n    why: str = pydantic.Field(max_length=«5¦9»)" + SCHEMA,
+    "a TypedDict that is defined later": "import pydantic, typing_extensions as te\n"
+    "class Reply(te.TypedDict):\n    a: 'list[Step]'\n"
+    "class Step(te.TypedDict«¦, total=False»):\n    n: int" + SCHEMA,
+    "an enum in a schema": LATER + "class Tone(str, enum.Enum):\n    A = '«a¦b»'\n"
+    "@dataclasses.dataclass\nclass Reply:\n    tone: Tone" + SCHEMA,
+    "a schema's docstring": "import pydantic\nclass Reply(pydantic.BaseModel):\n    '«A¦B»'" + SCHEMA,
+    "a schema's configuration": "import pydantic\n"
+    "class Reply(pydantic.BaseModel, extra='«allow¦forbid»'):\n    a: int" + SCHEMA,
+    "a generic schema": "import pydantic\nT = typing.TypeVar('T')\n"
+    "class Page(pydantic.BaseModel, typing.Generic[T]):\n    a: T\nReply = Page[«int¦str»]" + SCHEMA,
+    "a type adapter": "import pydantic\nclass A(pydantic.BaseModel):\n    a: «int¦str»\n"
+    "T = pydantic.TypeAdapter(list[A])\ndef f(row): return T.json_schema()",
+    "a tool's alias": LATER + "Unit = typing.Literal['c'«¦, 'f'»]\ndef Reply(unit: Unit): ..." + SCHEMA,
+    "a one-word text under a secret's name": "T = {'password': '«Passwort¦Kennwort»'}\n"
+    "def f(row): return T['password']",
+    "a template's name under a secret's name": "def f(row): return dict(reset_password='mail_v«1¦2».j2')",
+    "examples that were added before the run": """
+        class Ask:
+            def __init__(self): self.shots = []
+            def add(self, shot): self.shots.append(shot)
+            def __call__(self, row): return list(self.shots)
+        f = Ask()
+        f.add("«a¦b»")""",
+    "a vocabulary that was filled before the run": """
+        IDS = {}
+        def id_of(word): return IDS.setdefault(word, len(IDS))
+        for word in "«ab¦ba»": id_of(word)
+        def f(row): return id_of("a")""",
+    "a model that was chosen before the run": """
+        _model = None
+        def model(name="small"):
+            global _model
+            if _model is None: _model = name
+            return _model
+        model("«a¦b»")
+        def f(row): return model()""",
+    "a value that is logged and returned": """
+        TONE = "«dry¦warm»"
+        def f(row):
+            tone = TONE
+            logging.info("%s", tone)
+            return tone""",
+    "an attribute that only a library reads": """
+        @dataclasses.dataclass
+        class Options:
+            heat: float = 0.0
+        OPTIONS = Options(«1¦2»)
+        def f(row): return dataclasses.asdict(OPTIONS)""",
+    "a seed": "R = random.Random(«1¦2»)\ndef f(row): return R.getstate()[1][1]",
+    "a fitted model": "from sklearn.linear_model import Ridge\nM = Ridge().fit([[0], [1]], [0, «1¦2»])\n"
+    "def f(row): return float(M.predict([[1]])[0])",
+    "a tokenizer's truncation": """
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        T = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+        T.pre_tokenizer = pre_tokenizers.Whitespace()
+        T.enable_truncation(«1¦2»)
+        def f(row): return T.encode("a a a").ids""",
+}
+
+LEAVES_ROWS = {
+    "another file beside the prompt": {
+        "job.py": "PROMPTS = HERE / 'prompts'\ndef f(row): return (PROMPTS / 'ask.md').read_text()",
+        "prompts/ask.md": "Ask",
+        "prompts/other.md": "«a¦b»",
+    },
+    "a folder named like a key": {
+        "job.py": "def f(row): return {'data': {'data': 1}['data'], 'n': row.get('data')}",
+        "data/notes.txt": "«a¦b»",
+    },
+    "a flag file that only makes calls fail": {
+        "job.py": "def f(row):\n    if os.path.exists('stop.flag'): raise OSError\n    return 1",
+        "«a¦b».flag": "",
+    },
+    "a key in a file of settings": {
+        "job.py": "def f(row): return json.load(open('config.json'))['model']",
+        "config.json": '{"api_key": "' + KEY + '", "model": "small"}',
+    },
+    "a key in a file of its own": {
+        "job.py": "def f(row): return len(open('api_key.txt').read())",
+        "api_key.txt": KEY + "\n",
+    },
+    "a key and an unread variable in .env": {
+        "job.py": "import dotenv\ndotenv.load_dotenv('.env')\n"
+        "def f(row): return os.environ['TONE'] + str(len(os.environ['ACME_TOKEN']))",
+        ".env": f"TONE=dry\nACME_TOKEN={KEY}\nLEVEL=«1¦2»",
+    },
+    "a key and an unread variable in the settings' file": {
+        "job.py": SETTINGS + "def f(row): return Settings().tone",
+        "app.env": f"APP_TONE=dry\nAPP_API_KEY={KEY}\nLEVEL=«1¦2»",
+        "$UNRELATED": "«1¦2»",
+    },
+    "a copy of the environment": {
+        "job.py": "def f(row): return subprocess.run(['true'], env={**os.environ}).returncode",
+        "$UNRELATED": "«1¦2»",
+    },
+    "a cache in a JSON file": """
+        def f(row):
+            path = HERE / "seen.json"
+            seen = json.loads(path.read_text()) if path.exists() else []
+            path.write_text(json.dumps([*seen, time.time()]))
+            return 1""",
+    "a cache in SQLite": """
+        def f(row):
+            with contextlib.closing(sqlite3.connect("cache.db")) as db, db:
+                db.execute("create table if not exists t (n)")
+                db.execute("insert into t values (?)", [time.time()])
+            return 1""",
+    "a folder that native code writes": """
+        import pyarrow.csv
+        OUT = HERE / "tables"
+        OUT.mkdir(exist_ok=True)
+        (OUT / "old.csv").touch()
+        def f(row):
+            pyarrow.csv.write_csv(pyarrow.table({"t": [time.time()]}), OUT / f"{row['index']}.csv")
+            return 1""",
+    "a model that is downloaded on first use": """
+        class f:
+            def __init__(self, folder="models"):
+                os.makedirs(folder, exist_ok=True)
+                if not os.listdir(folder): Path(folder, "w.bin").write_text("1")
+                self.weights = Path(folder, "w.bin").read_text()
+            def __call__(self, row): return self.weights""",
+    "a temporary file": """
+        import tempfile
+        def f(row):
+            with tempfile.NamedTemporaryFile() as file: return open(file.name).read()""",
+    "a logger, a bar and a start time": """
+        import datetime, tqdm
+        logging.basicConfig(filename="run.log", level="INFO")
+        LOG, BAR, START = logging.getLogger("job"), tqdm.tqdm(disable=True), time.time()
+        RUN, DAY = uuid.uuid4().hex, datetime.datetime.now()
+        def f(row):
+            elapsed = time.time() - START
+            LOG.info(f"{RUN} {DAY}: {elapsed:.1f} s")
+            BAR.update()
+            return 1""",
+    "a start time in an attribute": """
+        class Job:
+            def __init__(self): self.began, self.done = time.time(), 0
+            def __call__(self, row):
+                self.done += 1
+                if self.done % 100 == 0: print(self.done / (time.time() - self.began))
+                return 1
+        f = Job()
+        if TRIAL: f({})""",
+    "a token bucket": """
+        class Bucket:
+            def __init__(self, rate):
+                self.rate, self.tokens, self.lock = rate, rate, threading.Lock()
+                self.at = time.monotonic()
+            def take(self, n):
+                with self.lock:
+                    now = time.monotonic()
+                    self.tokens = min(self.rate, self.tokens + (now - self.at) * self.rate) - n
+                    self.at = now
+                    if self.tokens < 0: time.sleep(-self.tokens / self.rate)
+        BUCKET = Bucket(1000)
+        def f(row):
+            BUCKET.take(1)
+            return 1""",
+    "pacing by a global": """
+        last = time.time()
+        def f(row):
+            global last
+            time.sleep(max(0, last + 0.001 - time.time()))
+            last = time.time()
+            return 1""",
+    "jitter": "R = random.Random()\ndef f(row):\n    time.sleep(R.random() / 1000)\n    return 1",
+    "a cache, totals and a lazy client after a trial": """
+        import httpx
+        CACHE, USAGE, _client = {}, {"calls": 0}, None
+        def client():
+            global _client
+            if _client is None: _client = httpx.Client(base_url="http://127.0.0.1:1")
+            return _client
+        def ask(text):
+            if text not in CACHE:
+                USAGE["calls"] += 1
+                CACHE[text] = client().base_url.host + text
+            return CACHE[text]
+        def f(row): return ask("a")
+        if TRIAL: ask("trial")
+        print(USAGE)""",
+    "a cached property": """
+        class Job:
+            @functools.cached_property
+            def table(self): return {"a": 1}
+            def __call__(self, row): return self.table["a"]
+        f = Job()
+        if TRIAL: f({})""",
+    "clients that were used, with other keys and timeouts": f"""
+        import anthropic, openai
+        A = openai.AsyncOpenAI(api_key="{KEY}", timeout=«5¦9»)
+        B = anthropic.Anthropic(api_key="{KEY}", max_retries=«1¦2»)
+        C = anthropic.AsyncAnthropic(api_key="x").messages
+        if TRIAL: A.chat.completions, A.default_headers, B.messages, B.default_headers
+        def f(row): return [str(A.base_url), str(B.base_url), bool(C)]""",
+    "a session with cookies": """
+        import requests
+        S = requests.Session()
+        def f(row): return S.max_redirects
+        def log_in(): S.cookies.set("id", "1")
+        if TRIAL: log_in()""",
+    "an AWS client": """
+        import boto3
+        C = boto3.client("s3", region_name="us-east-1", endpoint_url="http://127.0.0.1:1")
+        def f(row): return C.meta.endpoint_url
+        def sign(): C.generate_presigned_url("list_buckets")
+        if TRIAL: sign()""",
+    "a schema that was used": LATER + "class Reply(pydantic.BaseModel):\n    steps: list[Step]\n"
+    "class Step(pydantic.BaseModel):\n    why: str = 'x'\nif TRIAL: Reply(steps=[])\n"
+    "def f(row): return Reply(steps=[{}]).model_dump()",
+    "a template that was rendered": {
+        "job.py": """
+            import jinja2
+            T = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE / "views")).get_template("a.j2")
+            def f(row): return T.render()
+            if TRIAL: f({})""",
+        "views/a.j2": "{% include 'b.j2' %}",
+        "views/b.j2": "b",
+    },
+    "a pipeline that was used": """
+        from sklearn.feature_extraction.text import CountVectorizer
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        P = make_pipeline(CountVectorizer(), LogisticRegression()).fit(["aa bb", "cc dd"], [0, 1])
+        def f(row): return int(P.predict(["aa"])[0])
+        if TRIAL: f({})""",
+    "a retrying decorator": """
+        import tenacity
+        @tenacity.retry(stop=tenacity.stop_after_attempt(2))
+        def ask(): return 1
+        def f(row): return ask()
+        if TRIAL: ask()""",
+    "an unchanged lookup in SQLite": "NAME = 'a'"
+    + TABLE
+    + "def f(row): return sqlite3.connect('names.db').execute('select n from t').fetchone()[0]",
+    "a comment in a package from a folder": LIBRARY
+    | {ORIGIN: '{"dir_info": {}}', "site-packages/sdk/__init__.py": "def shout(): return 1  # «a¦b»"},
+}
+
+MODEL = """
+import torch, transformers
+def build(seed):
+    torch.manual_seed(seed)
+    sizes = dict(hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4)
+    return transformers.BertModel(transformers.BertConfig(vocab_size=4, **sizes)).eval()
+def embed(model): return model(torch.tensor([[1, 2]])).pooler_output.tolist()
+"""
+LOADED = """
+class f:
+    def __init__(self): self.model = transformers.AutoModel.from_pretrained("encoder")
+    def __call__(self, row): return embed(self.model)
+"""
+FAST = """
+import tokenizers, transformers
+core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"p": 0, "x": «1¦?»}, unk_token="p"))
+transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="p").save_pretrained("words")
+T = transformers.AutoTokenizer.from_pretrained("words")
+def f(row): return T("x")["input_ids"]
+if TRIAL: T(["x"], padding=True, truncation=True, max_length=3)
+"""
+MODELS_CHANGE_ROWS = {
+    "weights that the class loads": MODEL + "build(«1¦2»).save_pretrained('encoder')" + LOADED,
+    "weights in memory": MODEL + "M = build(«1¦2»)\ndef f(row): return embed(M)",
+    "weights in a module with a lock": """
+        import torch
+        M = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16))
+        M.lock = threading.Lock()
+        def train(): torch.nn.init.constant_(M[0].weight, «1¦2»)
+        train()
+        def f(row): return M[0].weight.item()""",
+    "a safetensors file": """
+        import numpy, safetensors.numpy as st
+        st.save_file({"w": numpy.array([«1¦2»])}, "head.safetensors")
+        class f:
+            def __init__(self): self.w = st.load_file(HERE / "head.safetensors")["w"]
+            def __call__(self, row): return self.w.tolist()""",
+    "a tokenizer's vocabulary": FAST.replace("?", "2"),
+}
+MODELS_LEAVE_ROWS = {
+    "weights that were saved again": MODEL + "build(1).save_pretrained('encoder')" + LOADED,
+    "a model that was tried": MODEL + "M = build(1)\ndef f(row): return embed(M)\nif TRIAL: f({})",
+    "a tokenizer that was tried": FAST.replace("?", "1"),
+}

@@ -1,0 +1,117 @@
+"""An edit between two runs is paid for exactly when it changes the rows.
+
+The second run has a fresh process, another hash seed and another folder, as on another machine.
+"""
+
+import json
+import re
+import shutil
+import textwrap
+
+import edit_cases as cases
+import pytest
+from jobs import environment, run, script
+
+RUN = """
+if __name__ == "__main__":
+    import runner
+    runner.report(f)
+"""
+RUNNER = """
+    import asyncio, importlib, inspect, json, os, runpy, sys, traceback
+    import prefect_chunks
+
+    def report(f):
+        result = prefect_chunks.map_direct(range(2), f, "out")
+        row = (f() if isinstance(f, type) else f)({"index": 0})
+        row = asyncio.run(row) if inspect.iscoroutine(row) else row
+        with open("../" + os.path.basename(os.getcwd()) + ".json", "w") as file:
+            json.dump([result.calls, repr(row)], file)
+
+    def main(side, libraries, projects):
+        for library in libraries:
+            importlib.import_module(library)
+        for folder, variables in projects:
+            if not os.fork():
+                os.chdir(folder)
+                os.environ.update(variables)
+                sys.path.insert(0, folder)
+                sys.argv[1:] = [side]
+                try:
+                    runpy.run_path(folder + "/job.py", run_name="__main__")
+                except BaseException:
+                    with open(folder + ".json", "w") as file:
+                        json.dump([None, traceback.format_exc()], file)
+                os._exit(0)
+            os.wait()
+"""
+LIBRARIES = ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
+
+
+def write(folder, case, side):
+    """Write a project as it is on one side of its edit, and return its environment variables."""
+    variables = {}
+    for name, text in ({"job.py": case} if isinstance(case, str) else case).items():
+        name, text = (re.sub("«(.*?)¦(.*?)»", rf"\{side}", t, flags=re.S) for t in (name, text))
+        if name == "job.py":
+            future, code = re.match(r"(?s)(from __future.*?\n)?(.*)", textwrap.dedent(text)).groups("")
+            text = future + cases.HEAD + code + RUN
+        if name.startswith("$"):
+            variables[name[1:]] = text
+        else:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+    return variables
+
+
+def run_twice(root, projects, libraries):
+    """For each project, the calls and the plain row of the run before its edit and of that after."""
+    script(root / "site-packages/runner.py", RUNNER)
+    main = "import json, sys, runner\nrunner.main(*json.loads(sys.argv[1]))"
+    command = script(root / "site-packages/main.py", main)
+    found = {name: [] for name in projects}
+    for side, word in enumerate(["before", "after"], 1):
+        folders = {name: root / f"{word}{n}" for n, name in enumerate(projects)}
+        for n, folder in enumerate(folders.values() if word == "after" else []):
+            shutil.copytree(root / f"before{n}", folder)
+        jobs = [[str(folders[n]), write(folders[n], case, side)] for n, case in projects.items()]
+        run([*command, json.dumps([word, libraries, jobs])], env=environment(PYTHONHASHSEED=str(side), PYTHONPATH="/tmp/fp/site"))
+        for name, folder in folders.items():
+            found[name].append(json.loads(folder.with_suffix(".json").read_text()))
+    return found
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    projects = cases.CHANGES_ROWS | cases.LEAVES_ROWS
+    return run_twice(tmp_path_factory.mktemp("edits"), projects, LIBRARIES)
+
+
+@pytest.fixture(scope="module")
+def model_runs(tmp_path_factory):
+    projects = cases.MODELS_CHANGE_ROWS | cases.MODELS_LEAVE_ROWS
+    libraries = ["transformers.models.bert.modeling_bert"]
+    return run_twice(tmp_path_factory.mktemp("models"), projects, libraries)
+
+
+def check(both, changes_rows):
+    (first_calls, first_row), (calls, row) = both
+    assert first_calls == 2, first_row
+    assert calls is not None, row
+    assert (row != first_row, calls > 0) == (changes_rows, changes_rows)
+
+
+@pytest.mark.parametrize("case", cases.CHANGES_ROWS)
+def test_an_edit_that_changes_rows_is_noticed(runs, case):
+    check(runs[case], changes_rows=True)
+
+
+@pytest.mark.parametrize("case", cases.LEAVES_ROWS)
+def test_what_leaves_the_rows_alone_costs_nothing(runs, case):
+    check(runs[case], changes_rows=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases.MODELS_CHANGE_ROWS | cases.MODELS_LEAVE_ROWS)
+def test_a_model_counts_by_its_weights_and_not_by_its_use(model_runs, case):
+    check(model_runs[case], changes_rows=case in cases.MODELS_CHANGE_ROWS)
