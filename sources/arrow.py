@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from prefect_chunks.sources import pandas_index
 from prefect_chunks.sources.model import BLOCKS_A_PIECE, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns
 from prefect_chunks.sources.unpacking import stored
@@ -43,7 +44,8 @@ def columns(source: Input, table: pa.Table, first: int) -> Columns:
 
 def as_stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
     """An Arrow stream in small batches that each decode on their own."""
-    yield typed(pa.Table.from_batches([], schema)).schema.serialize()
+    plain = typed(pa.Table.from_batches([], schema)).schema
+    yield plain.with_metadata(pandas_index.metadata_of(schema)).serialize()
     for batch in batches:
         table = typed(pa.table(batch))
         rows = max(1, _BATCH_BYTES * len(table) // max(1, table.nbytes))
@@ -98,7 +100,11 @@ def _step(cut: Cut, first: pa.RecordBatch) -> int:
     return cut.refined(size, rows).step(size, rows)
 
 
-def scan(source: Input, cut: Cut) -> Iterator[Piece]:
+def scan(source: Input, cut: Cut) -> list[Piece]:
+    return pandas_index.noted(list(_pieces(source, cut)), schema_of(source))
+
+
+def _pieces(source: Input, cut: Cut) -> Iterator[Piece]:
     held: list[pa.RecordBatch] = []
     start = end = skip = first = rows = size = step = 0
 
@@ -125,7 +131,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             yield piece()
 
 
-def _schema(source: Input) -> pa.Schema:
+def schema_of(source: Input) -> pa.Schema:
     """From its own bytes alone: opening a remote file would fetch megabytes for every piece."""
     head = source.read(0, 8)
     length = int.from_bytes(head.removeprefix(END_OF_STREAM[:4])[:4], "little")
@@ -135,7 +141,7 @@ def _schema(source: Input) -> pa.Schema:
 def read(source: Input, piece: Piece) -> Columns:
     assert source.folder
     with decoding(source, scanned=True):
-        schema = _schema(source)
+        schema = schema_of(source)
         if source.folder.is_local:
             with pa.memory_map(source.folder.path(source.name)) as file:
                 data = file.read_buffer()[piece.start : piece.end]
@@ -153,4 +159,4 @@ def read(source: Input, piece: Piece) -> Columns:
         records = columns(source, pa.Table.from_batches(copies, schema), piece.first)
     if records.key().hex() != piece.checksum:
         raise source.changed()
-    return records
+    return pandas_index.restored(records, piece)

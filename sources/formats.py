@@ -1,15 +1,18 @@
 """The one interface to every format, shared by the flow and the loader."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 
-from prefect_chunks.sources import memory
+from prefect_chunks.sources import memory, partitions
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.sources.records import Records
 from prefect_chunks.sources.unpacking import plain_copy
+from prefect_chunks.sources.watching import watched
+from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
@@ -37,8 +40,23 @@ def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
     """
     if source.folder is None or source.layout:
         return source
-    module, source = _module(source), plain_copy(source, scratch)
-    return module.unpack(source, cut, scratch) if hasattr(module, "unpack") else source
+    module = _module(source)
+    if hasattr(module, "frame_of"):
+        source = plain_copy(source, scratch, partial(watched, source, module.frame_of))
+    else:
+        source = plain_copy(source, scratch)
+    with _no_copy_if_refused(source):
+        return module.unpack(source, cut, scratch) if hasattr(module, "unpack") else source
+
+
+@contextmanager
+def _no_copy_if_refused(source: Input) -> Iterator[None]:
+    try:
+        yield
+    except SourceError:
+        if source.folder and source.copies:
+            source.folder.delete(source.copies)
+        raise
 
 
 def scan(source: Input, cut: Cut, earlier: Sequence[Piece] = ()) -> list[Piece]:
@@ -47,14 +65,26 @@ def scan(source: Input, cut: Cut, earlier: Sequence[Piece] = ()) -> list[Piece]:
     `earlier` is what the same cut gave before the input changed, which can save time.
     """
     module = _module(source)
-    if earlier and hasattr(module, "rescan"):
-        return list(module.rescan(source, cut, earlier))
-    return list(module.scan(source, cut))
+    with _no_copy_if_refused(source):
+        if earlier and hasattr(module, "rescan"):
+            return list(module.rescan(source, cut, earlier))
+        return list(module.scan(source, cut))
 
 
 def content(source: Input, piece: Piece) -> str:
     """Equal for two pieces only if they hold the same records, wherever their files are."""
-    return digest(source.format, source.options, piece.checksum, piece.details)
+    return digest(source.format, source.options, piece.checksum, piece.details, *source.partitions)
+
+
+def notices(source: Input, piece: Piece) -> list[str]:
+    """Sentences on what may surprise in how the input is read. All its pieces give the same."""
+    return [*source.notices, *(f"{source.place}: {notice}" for notice in piece.notices)]
+
+
+def column_types(source: Input, piece: Piece) -> dict[str, str]:
+    """The types that a CSV file's cells gave its columns. Empty for other formats."""
+    module = _imported(source.format)
+    return module.column_types(piece) if hasattr(module, "column_types") else {}
 
 
 def narrow(source: Input, piece: Piece) -> Input:
@@ -68,5 +98,4 @@ def read(source: Input, piece: Piece) -> Records:
     Raises:
         SourceError: They are no longer what `scan` saw.
     """
-    records: Records = _module(source).read(source, piece)
-    return records
+    return partitions.applied(_module(source).read(source, piece), source.partitions)

@@ -22,6 +22,7 @@ from prefect_chunks.storage.errors import SourceError
 
 SPACE = b" \t\r\n"
 NEWLINE = ord("\n")
+LARGEST_HEAD = 16 << 20  # Of a file, from which its format chooses a frame.
 _BLOCK = 1 << 20
 _WINDOW = 1 << 18  # What a processor's cache holds.
 
@@ -136,24 +137,37 @@ def blocks(
         lines = count_lines(file.read(start), 0, start) if above is None else above
         left, offset, final = 0, start, False
         while not final:
-            size = left + max(_BLOCK, min(left, LARGEST_RECORD + _BLOCK - left))
+            size = next_size(left)
             file.seek(offset)  # Reading a record's start again costs less than joining bytes.
             data = file.read(size)
             final = len(data) < size
             if not offset and unit == "line" and data.startswith(codecs.BOM_UTF8):
                 data, offset = data[len(codecs.BOM_UTF8) :], len(codecs.BOM_UTF8)
-            try:
-                spans = frame(data, final)
-                if len(data) > LARGEST_RECORD:
-                    _require_small(data, spans)
-            except BrokenError as error:
-                line = lines + count_lines(data, 0, error.offset) + 1
-                at = line if unit == "line" else offset + error.offset
-                raise SourceError(f"{source.place}, {unit} {at}: {error.reason}") from None
+            spans = checked_spans(source, frame, data, final, unit, offset, lines)
             if spans.used or final:
                 yield Block(data, spans, offset, lines)
                 lines += count_lines(data, 0, spans.used)
             left, offset = len(data) - spans.used, offset + spans.used
+
+
+def next_size(left: int) -> int:
+    """How many bytes to frame next, of which `left` are the start of a record."""
+    return left + max(_BLOCK, min(left, LARGEST_RECORD + _BLOCK - left))
+
+
+def checked_spans(
+    source: Input, frame: Frame, data: bytes, final: bool, unit: str, offset: int, lines: int
+) -> Spans:
+    """The records in `data`, which lies at `offset`, or an error that names the place."""
+    try:
+        spans = frame(data, final)
+        if len(data) > LARGEST_RECORD:
+            _require_small(data, spans)
+    except BrokenError as error:
+        line = lines + count_lines(data, 0, error.offset) + 1
+        at = line if unit == "line" else offset + error.offset
+        raise SourceError(f"{source.place}, {unit} {at}: {error.reason}") from None
+    return spans
 
 
 def joined(run: Sequence[Block]) -> Block:

@@ -75,11 +75,15 @@ def _shape(head: bytes) -> str:
     return "array" if _ARRAY.match(head) else "objects" if _OPEN_FIRST_LINE.match(head) else "lines"
 
 
+def frame_of(source: Input, head: bytes) -> tuple[framing.Frame, int]:
+    head = head[:_HEAD]
+    frame = {"array": _rest_of_array, "objects": _objects, "lines": _lines}[_shape(head)]
+    return frame, opening.end() if (opening := _ARRAY.match(head)) else 0
+
+
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     head = source.read(0, _HEAD)
-    shape, opening = _shape(head), _ARRAY.match(head)
-    frame = {"array": _rest_of_array, "objects": _objects, "lines": _lines}[shape]
-    blocks = framing.blocks(source, frame, opening.end() if opening else 0)
+    shape, blocks = _shape(head), framing.blocks(source, *frame_of(source, head))
     return (replace(piece, details=shape) for piece in framing.pieces(blocks, cut))
 
 

@@ -32,6 +32,10 @@ def _row(line: memoryview) -> Row | Malformed:
         return Malformed.of(wrong_encoding("utf-8"), line)
 
 
+def frame_of(source: Input, head: bytes) -> tuple[framing.Frame, int]:
+    return _frame, 0
+
+
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     return framing.pieces(framing.blocks(source, _frame), cut)
 

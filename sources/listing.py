@@ -3,13 +3,15 @@
 import os
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from prefect_chunks.sources import memory, names
+from prefect_chunks.sources import memory, names, partitions
+from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import Input
 from prefect_chunks.sources.walk import MAGIC, Tree, natural
-from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.errors import SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder, open_parent
 from prefect_chunks.storage.redact import redact, secrets_in
 from prefect_chunks.storage.sealed import digest
@@ -17,6 +19,9 @@ from prefect_chunks.storage.sealed import digest
 # A file written this recently could be written again within one tick of the filesystem's clock.
 _SETTLED_NS = 2_000_000_000
 _USUAL_COMPRESSION = 4
+# Raised when a format's files may read differently, so that their cached pieces are not trusted.
+_REVISIONS = {"csv": 1, "tsv": 1, "parquet": 1, "arrow": 1}
+_ZIP_URL = re.compile(r"zip://(.*?)::(.+)", re.DOTALL)
 _QUERY = re.compile(r"^(https?://[^?#]*).*", re.DOTALL)
 
 
@@ -27,6 +32,8 @@ class _File(NamedTuple):
     place: str
     label: str | None
     """None for a file that was named on its own."""
+    root: str
+    """The folder that its entry of the source stands for, or else the folder that holds it."""
 
 
 def is_paths(source: Any) -> bool:
@@ -42,41 +49,82 @@ def list_inputs(
     read_options: Mapping[str, Any] | None = None,
     options_of: Callable[[Url], Mapping[str, Any]] = lambda _: {},
     exclude: Sequence[str] = (),
+    limit: int | None = None,
 ) -> list[Input]:
     """The inputs of a source, leaving out the files at or below the URLs in `exclude`.
 
-    `options_of` gives the storage options for an entry of the source.
+    `options_of` gives the storage options for an entry of the source. A stream, such as a
+    generator, is used up by this call, but read no further than `limit` rows.
 
     Raises:
         SourceError: An entry matches nothing, or a file's format is unknown.
         UsageError: `format` or `read_options` cannot work.
     """
     names.require_format(format)
+    if isinstance(source, Iterator):
+        source = _peeked(source)
     if not is_paths(source):
-        return [memory.as_input(source)]
+        return [memory.as_input(source, limit)]
     own = [_real(open_folder(url)) for url in exclude]
     files = [
         chosen
         for entry in (source if isinstance(source, list | tuple) else [source])
-        for chosen in _with_formats(_files(entry, options_of(entry), own), format)
+        for chosen in _with_formats(_entry_files(entry, options_of, own, format), format)
     ]
-    options = names.options_by_format(read_options or {}, {kind for _, kind, _ in files})
-    parents = [file.place.split("/")[:-1] for file, _, _ in files if file.label is None]
-    depth, now = len(os.path.commonprefix(parents)), time.time_ns()  # noqa: RUF071
-    inputs = []
-    for (folder, name, stat, place, label), kind, compression in files:
-        label = label or "/".join(place.split("/")[depth:])
+    given = dict(read_options or {})
+    asked = given.pop(partitions.OPTION, {})
+    options = names.options_by_format(given, {kind for _, kind, _ in files})
+    columns, notices = partitions.of_files(_partition_folders(files), asked)
+    depth = _shared_depth([file.root for file, _, _ in files if file.label is None])
+    inputs, now = [], time.time_ns()
+    for (file, kind, compression), own_columns in zip(files, columns, strict=True):
+        label = file.label or "/".join(file.place.split("/")[depth:])
         identity = ""
-        if stat.stamp and now - stat.changed_ns > _SETTLED_NS:
-            address = os.fsencode(folder.path(name))
-            identity = digest(address, label, stat, kind, options[kind])
-        size = stat.size * (_USUAL_COMPRESSION if compression else 1)
+        if file.stat.stamp and now - file.stat.changed_ns > _SETTLED_NS:
+            address = os.fsencode(file.folder.path(file.name))
+            revision = [_REVISIONS[kind]] if kind in _REVISIONS else []
+            reading = (kind, options[kind], *revision, *own_columns)
+            identity = digest(address, label, file.stat, *reading)
         inputs.append(
             Input(
-                kind, place, size, identity, folder, name, label, options[kind], None, compression
+                kind,
+                file.place,
+                file.stat.size * (_USUAL_COMPRESSION if compression else 1),
+                identity,
+                file.folder,
+                file.name,
+                label,
+                options[kind],
+                compression=compression,
+                partitions=own_columns,
+                notices=notices,
             )
         )
     return inputs
+
+
+def _peeked(source: Iterator[Any]) -> Any:
+    """A list if it yields paths, as `Path.glob` does, and else a generator of the same rows."""
+    if not (first := list(islice(source, 1))):
+        raise UsageError(
+            f"The source is a {type(source).__name__} that is empty or has already been read, as "
+            "Prefect does to a flow's parameters. Nothing was changed. Create it inside the flow, "
+            "or pass a list."
+        )
+    return [*first, *source] if is_paths(first) else (row for row in chain(first, source))
+
+
+def _shared_depth(folders: Sequence[str]) -> int:
+    return len(os.path.commonprefix([folder.split("/") for folder in folders]))  # noqa: RUF071
+
+
+def _partition_folders(files: list[tuple[_File, str, str]]) -> list[list[str] | None]:
+    """The folders between the source and each file. None for a document, which has its `path`."""
+    depth = _shared_depth(list({file.root for file, _, _ in files}))
+    return [
+        None if kind in names.DOCUMENTS else file.place.split("/")[depth:-1]
+        for file, kind, _ in files
+    ]
 
 
 def _real(folder: Folder) -> str:
@@ -92,27 +140,61 @@ def _printable(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
+def _entry_files(
+    entry: Url,
+    options_of: Callable[[Url], Mapping[str, Any]],
+    own: Sequence[str],
+    format: str | None,
+) -> list[_File]:
+    """The files of an entry, in which a zip archive stands for its members."""
+    if url := _ZIP_URL.fullmatch(os.fspath(entry)):
+        archives = _files(url[2], options_of(url[2]), own)
+        return [member for file in archives for member in _members(file, url[1])]
+    found: list[_File] = []
+    for file in _files(entry, options_of(entry), own):
+        is_archive = format != "bytes" and file.place.lower().endswith(".zip")
+        found += _members(file, "") if is_archive else [file]
+    return found
+
+
+def _members(file: _File, pattern: str) -> list[_File]:
+    archive = Archive.of(file.folder, file.name, file.stat, file.place)
+    tree, parts = Tree(archive, ()), [part for part in pattern.split("/") if part]
+    tree.fetch_whole("")
+    if not (found := dict(tree.matches(parts) if parts else tree.files())):
+        raise SourceError(f"The archive {file.place} has no file that matches {pattern or '*'}.")
+    above, root = (f"{file.label}/", file.root) if file.label else ("", file.place)
+    return [
+        _File(archive.only(name), name, found[name], f"{file.place}/{name}", above + name, root)
+        for name in (sorted(found, key=natural) if "**" in parts[:-1] else found)
+    ]
+
+
 def _files(entry: Url, options: Mapping[str, Any] | None, own: Sequence[str]) -> list[_File]:
     whole = open_folder(entry, options)
     if any(f"{_real(whole)}/".startswith(f"{url}/") for url in own):
         raise SourceError(
             f"The source {_shown(whole)} is part of this job's own output. Choose another output."
         )
+    if not whole.is_local:
+        with whole.attempt("list", ""):  # Some filesystems keep listings even when told not to.
+            whole.locate("")[0].invalidate_cache()
     parent, name = open_parent(entry, options)
     is_bucket = re.fullmatch(r"s3://[^/]*", whole.url)
     if name and not is_bucket and (stat := parent.stat(name)):
-        return [_File(parent, name, stat, _shown(whole), None)]
+        return [_File(parent, name, stat, _shown(whole), None, _shown(whole).rpartition("/")[0])]
     tree, pattern = _split(whole, own)
+    tree.refuse_part_of_table()
     found = dict(tree.matches(pattern) if pattern else tree.files())
     if not found:
         raise SourceError(
-            f"The source {_shown(whole)} matches no file. Check the path. Hidden files and this "
-            "job's own files do not count."
+            f"The source {_shown(whole)} matches no file. Check the path. Hidden files do not "
+            "count, nor does a job's output unless it is named itself."
         )
     order = sorted(found, key=natural) if "**" in pattern[:-1] else list(found)
     base = _shown(tree.root).removesuffix("/")
     return [
-        _File(tree.root, name, found[name], f"{base}/{label}", label)
+        _File(tree.root, name, found[name], f"{base}/{label}", label, base)
         for name, label in zip(order, map(_printable, order), strict=True)
     ]
 

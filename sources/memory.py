@@ -1,7 +1,8 @@
-"""Rows that are already in memory, and `range`. A piece travels to its worker with its rows."""
+"""Rows that Python objects hold or yield, and `range`. A piece takes its rows to its worker."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,21 @@ import pyarrow as pa
 from prefect_chunks.sources.blobs import pickled_rows
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records
+from prefect_chunks.sources.spool import Spool
 from prefect_chunks.storage.columns.arrays import table_from_rows
-from prefect_chunks.storage.columns.plain import plain
+from prefect_chunks.storage.columns.plain import bases_of, plain
 from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.sealed import digest
 
+_STREAMED_ROWS = 100  # Held at a time, and each may be an image.
 
-def as_input(value: Any) -> Input:
-    place = f"the {type(value).__name__}"
+
+def as_input(value: Any, limit: int | None = None) -> Input:
+    place, bases = f"the {type(value).__name__}", bases_of(type(value))
     if isinstance(value, range):
         return Input("memory", repr(value), len(value) * SMALLEST_ROW, value=value)
-    if hasattr(value, "with_format") and hasattr(value, "select"):  # A Dataset may exceed memory.
+    if "datasets.Dataset" in bases:  # It may exceed memory.
         if value.format["type"] == "custom":
             raise SourceError(
                 "The Dataset has a transform from with_transform or set_transform, which would "
@@ -30,6 +34,12 @@ def as_input(value: Any) -> Input:
         value = without_hidden(value)
         size = value.data.nbytes * len(value) // max(1, value.data.num_rows)
         return Input("memory", place, size, value=value)
+    # A format such as "numpy" is applied by iterating, so such a dataset counts as a generator.
+    if "datasets.IterableDataset" in bases and value.features and not value._formatting:
+        spool = Spool.of_tables(_streamed_tables(value, limit))
+        return Input("memory", place, spool.size, value=spool)
+    if "polars.LazyFrame" in bases:
+        value = value.collect()
     if (table := as_table(value)) is not None:
         return Input("memory", place, table.nbytes, value=table)
     if isinstance(value, Mapping):
@@ -39,11 +49,28 @@ def as_input(value: Any) -> Input:
         )
     if not isinstance(value, Iterable):
         raise SourceError(f"A {type(value).__name__} is no source. Give a path, a table or rows.")
+    if not isinstance(value, Collection):
+        # Each row is pickled at once, since a generator may fill the same dict again.
+        script_names: set[str] = set()
+        numbered = enumerate(islice(value, limit or None))
+        spool = Spool.of_blobs(_pickled([row], at, script_names)[0] for at, row in numbered)
+        return Input("memory", place, spool.size, value=spool, script_names=script_names)
     rows = list(value)
     sample = _pickled(rows[:100], 0, set())
     return Input(
         "memory", place, sum(map(len, sample)) * len(rows) // max(1, len(sample)), value=rows
     )
+
+
+def _streamed_tables(dataset: Any, limit: int | None) -> Iterator[pa.Table]:
+    """The rows of an `IterableDataset` as they are stored, in the types of its features."""
+    from datasets.table import table_cast
+
+    schema = dataset.features.arrow_schema
+    yield typed(pa.Table.from_batches([], schema))
+    wanted = dataset.take(limit) if limit else dataset
+    for table in wanted.with_format("arrow").iter(min(limit or _STREAMED_ROWS, _STREAMED_ROWS)):
+        yield typed(table_cast(table, schema))
 
 
 def as_rows(values: list[Any], first: int, place: str = "the source") -> list[dict[str, Any]]:
@@ -78,6 +105,8 @@ def _slice(source: Input, start: int, end: int) -> Any:
         return _pickled(value[start:end], start, source.script_names)
     if isinstance(value, range):
         return value[start:end]
+    if isinstance(value, Spool):
+        return value.rows(start, end)
     if isinstance(value, pa.Table):
         return value.slice(start, end - start)
     return dataset_slice(value, start, end)

@@ -1,16 +1,17 @@
 """The words that every format shares: an input is cut into pieces, and a piece holds records.
 
-A format is a module with two functions, and sometimes two more:
+A format is a module with two functions, and sometimes more:
 
     scan(source: Input, cut: Cut) -> Iterable[Piece]       reads the input once, in bounded memory
     read(source: Input, piece: Piece) -> Records           raises if the piece has changed since
     unpack(source: Input, cut: Cut, scratch: Folder) -> Input      for an input that cannot seek
     rescan(source: Input, cut: Cut, earlier: Sequence[Piece])      a quicker scan after a change
+    frame_of(source: Input, head: bytes) -> (Frame, int)   how records are found, from which byte on
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +25,14 @@ LARGEST_RECORD = 64 << 20
 LARGEST_DOCUMENT = 512 << 20
 MOST_ROWS = 1 << 18  # Of a chunk. Its results are held whole, and a short row may get a long one.
 SMALLEST_ROW = 64  # What a row costs in memory at least, however few bytes it takes in its file.
+
+
+class Partition(NamedTuple):
+    """A column that a file gets from a folder above it, such as `lang=de`."""
+
+    name: str
+    type: str
+    value: str | int | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,11 @@ class Input:
     """The format of the unpacked copy that `name` now points to, if there is one."""
     script_names: set[str] = field(default_factory=set, compare=False)
     """The running script's classes that a scan found in its rows. No other process has them."""
+    partitions: tuple[Partition, ...] = ()
+    notices: tuple[str, ...] = ()
+    """What the listing has to tell the user."""
+    copies: tuple[str, ...] = ()
+    """The names in `folder` of all the copies that unpacking it made."""
 
     def open(self) -> Any:
         assert self.folder
@@ -96,6 +110,8 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What else `read` needs, as JSON values."""
     skip: int = 0
     """Rows at the start of the range that belong to earlier pieces."""
+    notices: tuple[str, ...] = ()
+    """What the scan has to tell the user about the whole input. No part of the piece's content."""
 
 
 class Cut(msgspec.Struct, frozen=True):

@@ -17,6 +17,8 @@ _ENDINGS = {
     "parquet": "parquet pq",
     "arrow": "arrow arrows feather ipc",
     "tfrecord": "tfrecord tfrecords tfrec",
+    "webdataset": "tar",
+    "xlsx": "xlsx xlsm",
     "text": "txt text md markdown mdx rst adoc org tex bib html htm xhtml xml svg log srt vtt eml "
     "py pyi pyx ipynb js mjs cjs jsx ts tsx vue css scss c h cc cpp cxx hpp cs cu java kt scala go "
     "rs rb php pl lua r jl swift m dart hs ml ex exs erl clj sh bash zsh ps1 bat sql proto tf "
@@ -37,7 +39,13 @@ _COMPRESSIONS = {
     "zstd": "zstd",
     "bz2": "bz2",
     "xz": "xz",
+    "zlib": "zlib",
+    "zz": "zlib",
 }
+_ALIASES = [
+    (re.compile(r"\.tgz$"), ".tar.gz"),
+    (re.compile(r"(\.(parquet|pq|arrow|feather))\.(snappy|br|brotli|lz4)$"), r"\1"),
+]
 _SHARD = re.compile(r"(?:_(tfrecords?))?-\d+-of-\d+$")
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?"
@@ -51,17 +59,23 @@ _CSV = {
     "delimiter": str,
     "quote": str | None,
     "decimal": Literal[".", ","],
+    "thousands": Literal[",", ".", " ", "'"],
+    "null_values": list[str],
     "skip_rows": int,
     "column_names": list[str],
     "column_types": dict[str, Literal["string", "int64", "float64"]],
     "pad": bool,
 }
 _OPTIONS = {"jsonl": _TEXT, "json": _TEXT, "text": _TEXT, "lines": _TEXT, "csv": _CSV, "tsv": _CSV}
+_OPTIONS["xlsx"] = {"sheet": str | list[str]}
+_OPTIONS["xlsx"] |= {name: _CSV[name] for name in ("skip_rows", "column_names", "null_values")}
 
 
 def describe(name: str) -> tuple[str | None, str]:
     """The format, if the name tells it, and the compression."""
     name = name.rpartition("/")[2].lower()
+    for ending, meaning in _ALIASES:
+        name = ending.sub(meaning, name)
     stem, dot, end = name.rpartition(".")
     compression = _COMPRESSIONS.get(end, "") if dot else ""
     name = stem if compression else name

@@ -10,11 +10,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefect_chunks.sources import arrow
+from prefect_chunks.sources import arrow, pandas_index
 from prefect_chunks.sources.checked import Checked
 from prefect_chunks.sources.model import BLOCKS_A_PIECE, LARGEST_PIECE, Cut, Input, Piece
 from prefect_chunks.sources.records import Records
 from prefect_chunks.sources.unpacking import stored
+from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
@@ -23,14 +24,37 @@ _FOOTERS_A_PIECE = 50  # Every read fetches the whole footer, so pieces stay muc
 _USUAL_FOOTER = 1 << 16
 
 
-def _open(file: Any, metadata: Any = None) -> pq.ParquetFile:
+def _open(file: Any, metadata: Any = None, unit: str = "ns") -> pq.ParquetFile:
     return pq.ParquetFile(
         file,
         metadata=metadata,
         buffer_size=1 << 20,
         pre_buffer=False,
         page_checksum_verification=True,
+        coerce_int96_timestamp_unit=unit,
     )
+
+
+def _int96_unit(source: Input, file: Any, parquet: pq.ParquetFile) -> str:
+    """The unit that holds the file's INT96 timestamps. Nanoseconds wrap outside 1677 to 2262."""
+    leaves = [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]
+    if not leaves:
+        return "ns"
+    readers = parquet, _open(file, parquet.metadata, "us")
+    batches = (reader.iter_batches(columns=leaves, use_threads=False) for reader in readers)
+    far = fine = False
+    for nanos, micros in zip(*batches, strict=True):
+        fine = fine or not micros.cast(nanos.schema, safe=False).equals(nanos)
+        try:
+            micros.cast(nanos.schema)
+        except pa.ArrowInvalid:
+            far = True
+    if far and fine:
+        raise SourceError(
+            f"{source.place} has both nanoseconds and years outside 1677 to 2262 in "
+            f"{', '.join(leaves)}, and no timestamp type holds both. Write it in microseconds."
+        )
+    return "us" if far else "ns"
 
 
 def _groups(parquet: pq.ParquetFile) -> list[Any]:
@@ -55,7 +79,7 @@ def _batches(parquet: pq.ParquetFile, groups: Sequence[int], row_size: int) -> I
 
 def _as_arrow(source: Input, row_size: int) -> Iterator[Any]:
     with source.open() as file, arrow.decoding(source):
-        parquet = _open(file)
+        parquet = _open(file, unit=_int96_unit(source, file, _open(file)))
         batches = _batches(parquet, range(parquet.num_row_groups), row_size)
         yield from arrow.as_stream(parquet.schema_arrow, batches)
 
@@ -103,22 +127,25 @@ def _cuts(bounds: list[int], cut: Cut, row_size: int, footer: int) -> list[int]:
     return cuts
 
 
-def scan(source: Input, cut: Cut) -> Iterator[Piece]:
+def scan(source: Input, cut: Cut) -> list[Piece]:
     with source.open() as file, arrow.decoding(source):
         parquet = _open(file)
         row_size, groups, columns = _row_size(parquet), _groups(parquet), _columns(source, parquet)
         spans, size = list(map(_span, groups)), file.seek(0, io.SEEK_END)
         if not all(0 <= start <= end <= size for start, end in spans):
             raise EOFError("its footer points outside it")
+        details = None if _int96_unit(source, file, parquet) == "ns" else {"int96": "us"}
     sums = [Checked(source).admit(*span) for span in spans]
     bounds = [0, *accumulate(group.num_rows for group in groups)]
+    pieces = []
     for first, stop in pairwise(_cuts(bounds, cut, row_size, parquet.metadata.serialized_size)):
         rows = stop - first
         start = bisect_right(bounds, first) - 1
         end = bisect_left(bounds, stop) if rows else start
         skip = first - bounds[start]
         content = digest(columns, sums[start:end], skip, rows)
-        yield Piece(start, end, first, rows, rows * row_size, content, skip=skip)
+        pieces.append(Piece(start, end, first, rows, rows * row_size, content, details, skip))
+    return pandas_index.noted(pieces, parquet.schema_arrow)
 
 
 def _footer(source: Input) -> bytes:
@@ -149,7 +176,8 @@ def read(source: Input, piece: Piece) -> Records:
         raise source.changed()
     kept, at, stop = [], 0, piece.skip + piece.rows
     with arrow.decoding(source):
-        parquet = _open(checked, parquet.metadata)  # `datasets` may have registered types since.
+        # Opened again, also because `datasets` may have registered types since.
+        parquet = _open(checked, parquet.metadata, (piece.details or {}).get("int96", "ns"))
         row_size = piece.size // max(1, piece.rows)
         for batch in _batches(parquet, groups, row_size or 1):
             if at + len(batch) > piece.skip:
@@ -159,4 +187,5 @@ def read(source: Input, piece: Piece) -> Records:
                 break
         if at < stop:
             raise EOFError("it holds fewer rows than its footer says")
-        return arrow.columns(source, pa.Table.from_batches(kept, parquet.schema_arrow), piece.first)
+        table = pa.Table.from_batches(kept, parquet.schema_arrow)
+        return pandas_index.restored(arrow.columns(source, table, piece.first), piece)

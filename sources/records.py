@@ -17,7 +17,7 @@ import xxhash
 
 from prefect_chunks.sources.blobs import pickled, unpickled
 from prefect_chunks.storage.columns.arrays import items_of, table_from_rows, table_of
-from prefect_chunks.storage.columns.notes import feature_of
+from prefect_chunks.storage.columns.notes import feature_of, strict
 from prefect_chunks.storage.columns.schemas import is_list
 from prefect_chunks.storage.columns.tables import concat, take, to_rows
 from prefect_chunks.storage.errors import SourceError
@@ -44,6 +44,8 @@ class Records(ABC):
 
     schema: pa.Schema | None = None
     """The columns, where the format has types of its own."""
+    added: tuple[str, ...] = ()
+    """The columns that the file does not store: its partitions, or a pandas range index."""
 
     def __init__(self, count: int, place: Callable[[int], str]) -> None:
         self.count = count
@@ -71,6 +73,10 @@ class Records(ABC):
     def as_table(self) -> pa.Table | None:
         """The records as a table, where that needs no `rows()`. None of them is malformed then."""
         return None
+
+    def without_added(self) -> "Records":
+        """The records as their file stores them, with the rows and the key of that."""
+        return self
 
 
 class Parsed(Records):
@@ -110,13 +116,22 @@ class Columns(Records):
 
     schema: pa.Schema
 
-    def __init__(self, table: pa.Table, place: Callable[[int], str]) -> None:
+    def __init__(
+        self, table: pa.Table, place: Callable[[int], str], added: tuple[str, ...] = ()
+    ) -> None:
         super().__init__(table.num_rows, place)
-        self.table, self.schema = table, table.schema
+        self.table, self.schema, self.added = table, table.schema, added
 
     def slice(self, start: int, stop: int) -> "Columns":
         rows = np.arange(start, min(stop, self.count))
-        return Columns(take(self.table, rows), self._place_from(start))
+        return Columns(take(self.table, rows), self._place_from(start), self.added)
+
+    def with_column(self, name: str, values: pa.Array) -> "Columns":
+        table = self.table.append_column(strict(pa.field(name, values.type)), values)
+        return Columns(table, self.place, (*self.added, name))
+
+    def without_added(self) -> "Columns":
+        return Columns(self.table.drop_columns(list(self.added)), self.place)
 
     def rows(self) -> list[Row | Malformed]:
         return list(to_rows(self.table))

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from prefect_chunks.sources.model import LARGEST_DOCUMENT, Cut, Input, Piece
 from prefect_chunks.sources.records import Malformed, Parsed, Records, Row
-from prefect_chunks.sources.unpacking import encoding_of, wrong_encoding
-from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.sources.unpacking import encoding_of, too_large, wrong_encoding
 from prefect_chunks.storage.sealed import checksum
 
 
@@ -13,10 +12,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
     assert source.folder
     unpacked = source.layout and source.folder.stat(source.name)
     if (unpacked.size if unpacked else source.size) > LARGEST_DOCUMENT:
-        raise SourceError(
-            f"{source.place} is larger than the limit of {LARGEST_DOCUMENT >> 20} MB for a "
-            "document. Read it with format='lines', or pass a list of dicts that hold paths."
-        )
+        raise too_large(source.place)
     data = source.read()
     yield Piece(0, len(data), 0, 1, len(data), checksum(data), source.label)
 

@@ -3,9 +3,10 @@
 length | checksum of the length | data | checksum of the data
 """
 
+import dataclasses
 import struct
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import google_crc32c
@@ -18,9 +19,14 @@ from msgspec.structs import replace
 from prefect_chunks.sources import framing
 from prefect_chunks.sources.model import LARGEST_RECORD, Cut, Input, Piece
 from prefect_chunks.sources.records import Malformed, Records, Row
+from prefect_chunks.sources.unpacking import plain_copy
+from prefect_chunks.sources.watching import watched
+from prefect_chunks.storage.folder import Folder
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = 4
+_COMPRESSIONS = {b"\x1f\x8b": "gzip"}
+_COMPRESSIONS |= dict.fromkeys([b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"], "zlib")
 # TensorFlow's messages as they are on the wire, where a map is a list of entries and an `Example`
 # is a `SequenceExample` without feature lists. Fields are numbered in order; `*` repeats one.
 _MESSAGES = {
@@ -68,7 +74,7 @@ def _frame(data: bytes, final: bool) -> framing.Spans:
             raise framing.BrokenError(
                 at,
                 "a record's length does not match its checksum. The file is damaged, or is no "
-                "TFRecord. If it is compressed, end its name with .gz.",
+                "TFRecord. Copy it again, or name its real format with format=.",
             )
         if length > LARGEST_RECORD:
             raise framing.too_long(at)
@@ -107,6 +113,21 @@ def _row(record: memoryview) -> Row | Malformed:
 class Examples(framing.Framed):
     def rows(self) -> list[Row | Malformed]:
         return list(map(_row, self.each()))
+
+
+def frame_of(source: Input, head: bytes) -> tuple[framing.Frame, int]:
+    return _frame, 0
+
+
+def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
+    """TensorFlow compresses with GZIP or ZLIB on request, and leaves the file's name as it is."""
+    head = source.read(0, _HEADER.size)
+    if len(head) == _HEADER.size and masked_crc(head[:8]) == _HEADER.unpack(head)[1]:
+        return source
+    if not (compression := _COMPRESSIONS.get(head[:2])):
+        return source
+    watch = partial(watched, source, frame_of)
+    return plain_copy(dataclasses.replace(source, compression=compression), scratch, watch)
 
 
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:

@@ -5,39 +5,80 @@ import codecs
 import gzip
 import lzma
 import secrets
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-import pyarrow as pa
-
+from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import LARGEST_DOCUMENT, Input
 from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.storage.errors import SourceError, StorageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.sealed import digest
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 _BLOCK = 1 << 20
 _LINED = {"jsonl", "json", "csv", "tsv", "lines"}
+_OWN_CODEC = {"parquet": b"PAR1", "arrow": b"ARROW1"}  # `df.parquet.gzip` names the codec inside.
+_ANY_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}  # For `zstd --long=31`.
 _OPENERS: dict[str, Callable[[Any], Any]] = {
     "": lambda file: file,
     "gzip": gzip.open,
     "bz2": bz2.open,
     "xz": lzma.open,
-    "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "zstd": lambda file: zstd.open(file, options=_ANY_WINDOW),
+    "zlib": lambda file: _Zlib(file),
 }
-_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
+_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+Watch = Callable[[Iterator[bytes]], Iterator[bytes]]
+
+
+class _Zlib:
+    """The standard library opens every other compression as a file."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._stream = file, zlib.decompressobj()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            data = self._stream.unused_data or self._stream.unconsumed_tail
+            data = data or self._file.read(size)
+            if self._stream.eof:
+                if not data:
+                    return b""
+                self._stream = zlib.decompressobj()
+            if block := self._stream.decompress(data, size):
+                return block
+            if not data and not self._stream.eof:
+                raise EOFError("its end is missing")
+
+
+def _copy_name(source: Input, layout: str) -> str:
+    stem = digest(source.identity, source.layout) if source.identity else secrets.token_hex(16)
+    return f"{stem}.{layout}"
 
 
 def stored(source: Input, scratch: Folder, layout: str, content: Iterable[Any]) -> Input:
     """The input as a copy in `scratch`. `content` is consumed only if the copy is not there."""
-    stem = digest(source.identity, source.layout) if source.identity else secrets.token_hex(16)
-    name = f"{stem}.{layout}"
+    name = _copy_name(source, layout)
     if not (source.identity and scratch.stat(name)):
         scratch.write(name, content)
-    return replace(source, folder=scratch, name=name, compression="", layout=layout)
+    copies = (*source.copies, name)
+    return replace(source, folder=scratch, name=name, compression="", layout=layout, copies=copies)
+
+
+def too_large(place: str) -> SourceError:
+    return SourceError(
+        f"{place} is larger than the limit of {LARGEST_DOCUMENT >> 20} MB for a document. "
+        "Read it with format='lines', or pass a list of dicts that hold paths."
+    )
 
 
 def encoding_of(source: Input, head: bytes) -> str:
@@ -58,20 +99,29 @@ def wrong_encoding(encoding: str) -> str:
 def needs_copy(source: Input) -> bool:
     if source.compression or _is_web(source):
         return True
+    if isinstance(source.folder, Archive) and source.format not in DOCUMENTS:
+        return True
     return source.format in _LINED and encoding_of(source, source.read(0, 4)) != "utf-8"
 
 
-def plain_copy(source: Input, scratch: Folder) -> Input:
-    """The input itself if it can be read in ranges, as UTF-8 where it has lines; else a copy."""
+def plain_copy(source: Input, scratch: Folder, watch: Watch = iter) -> Input:
+    """The input itself if it can be read in ranges, as UTF-8 where it has lines; else a copy.
+
+    The copy's bytes pass through `watch`, which raises to refuse the input.
+    """
     if not needs_copy(source):
         return source
-    blocks, lined = _blocks(source), source.format in _LINED
-    return stored(source, scratch, source.format, _as_utf8(source, blocks) if lined else blocks)
+    if not source.identity or not scratch.stat(_copy_name(source, source.format)):
+        magic = _OWN_CODEC.get(source.format)
+        if source.compression and magic and source.read(0, len(magic)).startswith(magic):
+            return plain_copy(replace(source, compression=""), scratch, watch)
+    blocks = _as_utf8(source, _blocks(source)) if source.format in _LINED else _blocks(source)
+    return stored(source, scratch, source.format, watch(blocks))
 
 
 def _is_web(source: Input) -> bool:
     """A web server need not serve ranges."""
-    return source.place.startswith(("http://", "https://"))
+    return bool(source.folder and source.folder.url.startswith(("http://", "https://")))
 
 
 def _blocks(source: Input) -> Iterator[bytes]:
@@ -85,7 +135,7 @@ def _blocks(source: Input) -> Iterator[bytes]:
                     yield block
                     size += len(block)
                     if source.format in DOCUMENTS and size > LARGEST_DOCUMENT:
-                        return  # Enough for `scan` to refuse it.
+                        raise too_large(source.place)
             except _UNREADABLE as error:
                 if isinstance(error, StorageError) or not source.compression:
                     raise

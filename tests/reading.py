@@ -90,6 +90,12 @@ def rows_of(source, size=None, **options):
     return [row for records in records_of(source, size, **options) for row in records.rows()]
 
 
+def notices_of(source, **options):
+    with tempfile.TemporaryDirectory() as scratch:
+        pairs = planned(source, scratch, **options)
+        return sorted({notice for pair in pairs for notice in formats.notices(*pair)})
+
+
 def columns_of(source, size=None, **options):
     """The values of each column, once all pieces are joined into one table."""
     table = table_of_records([(records, None) for records in records_of(source, size, **options)])

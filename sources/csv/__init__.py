@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import pyarrow as pa
@@ -12,7 +12,14 @@ from prefect_chunks.sources import framing
 from prefect_chunks.sources.csv.cells import split
 from prefect_chunks.sources.csv.dialect import Dialect
 from prefect_chunks.sources.csv.header import Header, read_header
-from prefect_chunks.sources.csv.numbers import TYPES, Evidence, converted, settle
+from prefect_chunks.sources.csv.numbers import (
+    TYPES,
+    Evidence,
+    cleaned,
+    converted,
+    settle,
+    text_notice,
+)
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Malformed, Records, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
@@ -38,16 +45,26 @@ class Layout(msgspec.Struct, array_like=True):
     pad: bool
     names: list[str]
     kinds: list[str]
+    null_values: list[str] = []
+    thousands: str = ""
 
     @property
     def dialect(self) -> Dialect:
         return Dialect(self.delimiter.encode(), self.quote.encode(), self.spaced)
 
+    def cleaned(self, cells: pa.Array) -> pa.Array:
+        return cleaned(cells, self.null_values, self.thousands)
+
+    def stored(self) -> list[Any]:
+        """As JSON values. Options that are not set are left out, so they do not change any key."""
+        values = list(msgspec.structs.astuple(self))
+        return values if self.null_values or self.thousands else values[:-2]
+
 
 class Rows(framing.Framed):
     def __init__(self, data: bytes, spans: framing.Spans, place: str, first: int, layout: Layout):
         super().__init__(data, spans, place, first)
-        self.layout, self.context = layout, msgspec.json.encode(layout)
+        self.layout, self.context = layout, msgspec.json.encode(layout.stored())
         self._within: tuple[Rows, int] | None = None
 
     def slice(self, start: int, stop: int) -> Self:
@@ -80,7 +97,9 @@ class Rows(framing.Framed):
 
     def _table(self, cells: list[pa.Array]) -> pa.Table:
         named = zip(self.layout.names, self.layout.kinds, cells, strict=True)
-        arrays = {name: _converted(column, kind) for name, kind, column in named if name}
+        arrays = {
+            name: _converted(column, kind, self.layout) for name, kind, column in named if name
+        }
         columns = [(pa.field(name, array.type), array) for name, array in arrays.items()]
         return table_of(columns, len(cells[0]))
 
@@ -110,19 +129,25 @@ def _ragged(cells: int, width: int) -> str:
     )
 
 
-def _converted(cells: pa.Array, kind: str) -> pa.Array:
+def _converted(cells: pa.Array, kind: str, layout: Layout) -> pa.Array:
     """A kind that ends in `!` was asked for, so a quoted blank is no reason to keep text."""
     if kind.endswith("!"):
         cells = pc.utf8_trim_whitespace(cells)
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
-    return converted(cells, kind.removesuffix("!"))
+    return converted(cells if kind == "string" else layout.cleaned(cells), kind.removesuffix("!"))
+
+
+def _named_mark(source: Input) -> str:
+    """The decimal mark, if the options name it or leave only one."""
+    other = {".": ",", ",": "."}.get(source.options.get("thousands", ""), "")
+    return str(source.options.get("decimal", other))
 
 
 def _asked_kinds(source: Input, names: list[str]) -> dict[int, str]:
     kinds = {
         "string": "string",
         "int64": "int64!",
-        "float64": source.options.get("decimal", ".") + "!",
+        "float64": (_named_mark(source) or ".") + "!",
     }
     asked = source.options.get("column_types", {})
     for name in asked.keys() - set(names):
@@ -133,7 +158,7 @@ def _asked_kinds(source: Input, names: list[str]) -> dict[int, str]:
 def _require_kind(rows: Rows, cells: pa.Array, column: int, kind: str) -> None:
     def objection(values: pa.Array) -> str:
         try:
-            _converted(values, kind)
+            _converted(values, kind, rows.layout)
         except pa.ArrowInvalid as error:
             return str(error).removesuffix(".")
         return ""
@@ -168,8 +193,20 @@ def _surveyed(
             pair for at, pair in enumerate(zip(evidence, cells, strict=True)) if at not in asked
         ]
         threads = _THREADS if len(rows) > _MANY_ROWS else 0
-        list(ahead(lambda pair: pair[0].add(pair[1]), open_, threads))
+        list(ahead(lambda pair: pair[0].add(layout.cleaned(pair[1])), open_, threads))
         yield from lot
+
+
+def frame_of(source: Input, head: bytes) -> tuple[framing.Frame, int]:
+    header = read_header(source, head)
+    return header.dialect.frame, header.end
+
+
+def column_types(piece: Piece) -> dict[str, str]:
+    layout = msgspec.convert(piece.details, Layout)
+    named = zip(layout.names, layout.kinds, strict=True)
+    kinds = {name: kind.removesuffix("!") for name, kind in named if name}
+    return {name: "float64" if kind in ".," else kind for name, kind in kinds.items()}
 
 
 def scan(source: Input, cut: Cut) -> Iterable[Piece]:
@@ -180,11 +217,13 @@ def scan(source: Input, cut: Cut) -> Iterable[Piece]:
     layout = Layout(
         delimiter, quote, header.dialect.spaced, source.options.get("pad", False), header.names, []
     )
-    marks = source.options.get("decimal", "." if delimiter == "," else ".,")
+    layout.null_values = source.options.get("null_values", [])
+    layout.thousands = source.options.get("thousands", "")
+    marks = _named_mark(source) or ("." if delimiter == "," else ".,")
     evidence = [Evidence(set(marks)) for _ in header.names]
     pieces = list(framing.pieces(_surveyed(source, header, layout, evidence), cut))
-    usual_mark = source.options.get("decimal", "," if delimiter == ";" else ".")
-    asked, names = _asked_kinds(source, header.names), []
+    usual_mark = _named_mark(source) or ("," if delimiter == ";" else ".")
+    asked, names, notices = _asked_kinds(source, header.names), [], []
     for index, (name, kind) in enumerate(
         zip(header.names, settle(evidence, usual_mark), strict=True)
     ):
@@ -200,9 +239,12 @@ def scan(source: Input, cut: Cut) -> Iterable[Piece]:
             while name in header.names:
                 name += "_"
         names.append(name)
-    details = msgspec.to_builtins(msgspec.structs.replace(layout, names=names))
+        seen = evidence[index]
+        if kind == "string" and (cell := seen.example if seen.marks else seen.odd):
+            notices.append(text_notice(name, cell))
+    details = msgspec.structs.replace(layout, names=names).stored()
     pieces = pieces or [Piece(0, 0, 0, 0, 0, checksum(b""))]
-    return [msgspec.structs.replace(piece, details=list(details)) for piece in pieces]
+    return [msgspec.structs.replace(p, details=details, notices=tuple(notices)) for p in pieces]
 
 
 def read(source: Input, piece: Piece) -> Records:

@@ -13,7 +13,6 @@ from prefect_chunks.sources.unpacking import wrong_encoding
 from prefect_chunks.storage.errors import SourceError
 
 _HEAD = 1 << 16
-_LARGEST_HEAD = 16 << 20
 _SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', re.IGNORECASE)
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|$)")
@@ -21,10 +20,6 @@ _NUMBER = re.compile(rb"\s*[-+]?[0-9]+([.,][0-9]*)?\s*")
 _FIGURE = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ eETZ]*[%€]?")  # A number, a date or a time.
 _PHRASE = re.compile(r"\S+\s+\S+\s+\S.*", re.DOTALL)
 _NO_IDENTIFIER = re.compile(r".*[^a-z0-9_].*", re.DOTALL)
-_TITLE = re.compile(
-    r"^#|:(\s|$)|\s(19|20)\d\d\b|\s(report|export|summary)\b|\S+\s+\S+\s+\S", re.IGNORECASE
-)
-_COLUMN_NAME = re.compile(r"\bnames?\b|[?)]$", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -104,12 +99,17 @@ def _is_spaced(rows: list[_Row]) -> bool:
     return set(spaced[0]) == {True} and 2 * sum(below) >= len(below)
 
 
-def read_header(source: Input) -> Header:
+def read_header(source: Input, start_of_file: bytes | None = None) -> Header:
     size = _HEAD
     while True:
-        head = source.read(0, size)
+        head = source.read(0, size) if start_of_file is None else start_of_file[:size]
         sample, start = _best_sample(source, head, len(head) < size)
-        if len(sample.rows) > 5 or sample.broken or len(head) < size or size >= _LARGEST_HEAD:
+        if (
+            len(sample.rows) > 5
+            or sample.broken
+            or len(head) < size
+            or size >= framing.LARGEST_HEAD
+        ):
             break
         size *= 16
 
@@ -192,9 +192,8 @@ def _may_be_one_column(sample: _Sample, index: int, head: bytes) -> bool:
     lines = [head[row.start : row.stop] for row in rows[index:]]
     if quote and any(line.startswith(quote) and quote + delimiter in line for line in lines):
         return False
-    (title, *_), names, *body = (
-        [cell.decode(errors="replace").strip() for cell in row.cells]
-        for row in [rows[0], *rows[index:]]
+    names, *body = (
+        [cell.decode(errors="replace").strip() for cell in row.cells] for row in rows[index:]
     )
     full = [cells for cells in body if len(cells) == len(names)]
     columns = [list(filter(None, column)) for column in zip(*full, strict=True)]
@@ -206,10 +205,9 @@ def _may_be_one_column(sample: _Sample, index: int, head: bytes) -> bool:
             for column in columns
         )
 
-    if stand_out(_FIGURE, 0.6, 1) or stand_out(_PHRASE, 1, 2) or stand_out(_NO_IDENTIFIER, 1, 2):
-        return False
-    like_values = len(full) < len(body) or any(set(names) & set(column) for column in columns)
-    return like_values or not _TITLE.search(title) or bool(_COLUMN_NAME.search(title))
+    return not (
+        stand_out(_FIGURE, 0.6, 1) or stand_out(_PHRASE, 1, 2) or stand_out(_NO_IDENTIFIER, 1, 2)
+    )
 
 
 def _has_gap(row: _Row, following: _Row, head: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Which columns are numbers: only those in which every value of the file survives as one."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,12 @@ TYPES = {"null": pa.null(), "string": pa.string(), "int64": pa.int64()}
 TYPES |= dict.fromkeys(".,", pa.float64())
 _WHOLE = "-?(0|[1-9][0-9]*)"
 _EXPONENT = "[eE][-+][0-9]{1,3}"  # Without its sign or a fraction, `12E3` is more likely a code.
+_NOT_FINITE = [
+    sign + word
+    for sign in ("", "-", "+")
+    for word in ("nan", "NaN", "NAN", "inf", "Inf", "INF", "infinity", "Infinity")
+]
+_LIKE_A_NUMBER = r"^[-+]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?$"
 _DIGITS_IN_FLOAT = 15
 _LONG_NUMBER = 28  # One of this many characters must match to as many digits as it has characters.
 
@@ -64,6 +71,39 @@ def _with_points(values: pa.Array, mark: str) -> pa.Array:
     return pc.replace_substring(values, ",", ".") if mark == "," else values
 
 
+def _among(cells: pa.Array, texts: Sequence[str]) -> pa.Array:
+    return pc.is_in(cells, pa.array(texts, pa.string()))
+
+
+def _grouped(separator: str) -> str:
+    """The pattern of a number whose thousands are separated."""
+    mark = {".": ",", ",": "."}.get(separator, ".,")
+    return f"^-?[1-9][0-9]{{0,2}}([{separator}][0-9]{{3}})+([{mark}][0-9]+)?$"
+
+
+def cleaned(cells: pa.Array, null_values: Sequence[str], thousands: str) -> pa.Array:
+    """The cells as a column of numbers takes them, given the read options of these names."""
+    if null_values:
+        cells = pc.if_else(_among(cells, null_values), None, cells)
+    if thousands:
+        is_grouped = pc.match_substring_regex(cells, _grouped(thousands))
+        cells = pc.if_else(is_grouped, pc.replace_substring(cells, thousands, ""), cells)
+    return cells
+
+
+def text_notice(name: str, cell: str, can_group: bool = True) -> str:
+    """Says that a cell keeps a column from being numbers, and which option would change that."""
+    separators = [s for s in ",. '" if can_group and re.match(_grouped(s), cell)]
+    if separators:
+        advice = f"If {separators[0]!r} separates thousands, pass read_options="
+        advice += str({"thousands": separators[0]})
+    elif can_group and re.fullmatch(f"{_WHOLE},[0-9]+", cell):
+        advice = "If that is a decimal comma, pass read_options={'decimal': ','}"
+    else:
+        advice = f"If that means no value, pass read_options={ {'null_values': [cell[:40]]} }"
+    return f"column {name!r} is read as text, because of the cell {cell[:40]!r}. {advice}."
+
+
 @dataclass
 class Evidence:
     """What the cells of one column, seen so far, could all be."""
@@ -75,10 +115,18 @@ class Evidence:
     clear: bool = False
     """Some value cannot be a whole number with a thousands separator, as `1,234` can."""
     example: str = ""
+    finite: bool = True
+    """No cell is NaN or infinite. Such cells count toward nothing else."""
+    odd: str = ""
+    """A cell that made the column text, where most of the others look like numbers."""
 
     def add(self, cells: pa.Array) -> None:
         """Take more cells into account. Those that are blank and unquoted are null."""
-        values = cells.drop_null() if self.integers or self.marks else cells[:0]
+        if not self.integers and not self.marks:
+            return
+        values, marks, had_numbers = cells.drop_null(), self.marks, not self.blank
+        if pc.any(special := _among(values, _NOT_FINITE)).as_py():
+            values, self.finite = values.filter(pc.invert(special)), False
         if not len(values):
             return
         self.blank = False
@@ -88,10 +136,24 @@ class Evidence:
             return
         self.integers = False
         self.marks = {mark for mark in self.marks if _are_floats(values, mark)}
+        if not self.marks and (had_numbers or _are_mostly_numbers(values[:1000])):
+            self.odd = _first_odd(values, marks)
         if self.marks and not self.clear:
             self.clear = not _all_match(values, f"{_WHOLE}|-?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}")
             marked = values.filter(pc.match_substring_regex(values, "[.,]"))
             self.example = self.example or (marked[0].as_py() if len(marked) else "")
+
+
+def _are_mostly_numbers(values: pa.Array) -> bool:
+    return bool(2 * pc.sum(pc.match_substring_regex(values, _LIKE_A_NUMBER)).as_py() >= len(values))
+
+
+def _first_odd(values: pa.Array, marks: set[str]) -> str:
+    """Codes such as `08123`, and numbers with too many digits, are text on purpose: not odd."""
+    mark = "".join(sorted(marks)) or "."
+    plain = pc.match_substring_regex(values, f"^[-+]?[0-9]*([{mark}][0-9]*)?([eE][-+]?[0-9]+)?$")
+    odd = values.filter(pc.or_(pc.invert(plain), pc.match_substring_regex(values, "^[-+.,]$")))
+    return str(odd[0].as_py()) if len(odd) else ""
 
 
 def settle(columns: Sequence[Evidence], usual_mark: str) -> list[str | None]:
@@ -100,10 +162,14 @@ def settle(columns: Sequence[Evidence], usual_mark: str) -> list[str | None]:
     proven = {mark for column in floats if column.clear for mark in column.marks}
 
     def kind(column: Evidence) -> str | None:
-        if column.blank or column.integers:
-            return "null" if column.blank else "int64"
+        if column.blank:
+            return "null" if column.finite else "string"
+        if column.integers and column.finite:
+            return "int64"
         if not column.marks:
             return "string"
+        if column.integers:
+            return "."
         mark = max(column.marks)
         if column.clear or (proven or {usual_mark}) == {mark}:
             return mark

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-WIDE = "wide"  # An integer that a float would round.
+WIDE = "wide"  # An integer that a float would round, or a timestamp beyond nanoseconds' years.
 NEGATIVE = "negative"  # An integer that an unsigned type would refuse.
 ABSENT = "absent"  # Some objects lack this key.
 NULL = "null"  # Some objects have this key, with a null.

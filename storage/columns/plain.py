@@ -1,4 +1,8 @@
-"""Any value as the built-in type, or NumPy array, that holds the same data."""
+"""Any value as the built-in type, or NumPy array, that holds the same data.
+
+A conversion is chosen by the classes that a value derives from, never by the names of its methods:
+`detach` reads a tensor, but closes a socket.
+"""
 
 import dataclasses
 import datetime as dt
@@ -6,27 +10,53 @@ import enum
 import io
 import os
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections import UserString
+from collections.abc import Callable, Mapping, MappingView, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from operator import methodcaller
+from types import SimpleNamespace
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 PLAIN = {str, bytes, bool, int, float, Decimal, dict, list, np.ndarray}
 PLAIN |= {dt.date, dt.time, dt.datetime, dt.timedelta}
 _BY_BASE: list[tuple[Any, Callable[[Any], Any]]] = [
-    (uuid.UUID | os.PathLike, str),
+    (uuid.UUID | UserString, str),
+    (os.PathLike, os.fsdecode),
     (np.ma.MaskedArray, methodcaller("tolist")),
     (str, str.__str__),
     (int, int),
     (float, float),
+    (Decimal, Decimal),
+    (dt.date, lambda day: dt.date(day.year, day.month, day.day)),
     (bytes | bytearray | memoryview, bytes),
+    (SimpleNamespace, lambda value: dict(vars(value))),
+    (msgspec.Struct, msgspec.structs.asdict),
     (Mapping, dict),
-    (Sequence, list),
+    (Sequence | MappingView, list),
 ]
+_KNOWN_BY_TEXT = {
+    f"{package}.{name}"
+    for package, names in {
+        "pydantic": "AnyUrl _BaseUrl _BaseMultiHostUrl NameEmail Color",
+        "pydantic_core": "Url MultiHostUrl",
+        "pydantic_extra_types": "Color",
+        "ipaddress": "IPv4Address IPv6Address IPv4Network IPv6Network",
+        "zoneinfo": "ZoneInfo",
+        "httpx": "URL",
+        "yarl": "URL",
+    }.items()
+    for name in names.split()
+}
+
+
+def bases_of(kind: type) -> set[str]:
+    """A class and its bases, each as `package.Name`, to recognise it without importing that."""
+    return {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
 
 
 def plain(value: Any) -> Any:
@@ -43,20 +73,24 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         return _from_numpy_time
     if issubclass(kind, np.bool_ | np.integer | np.floating | np.character):
         return _refuse if kind is np.longdouble else methodcaller("item")
-    if kind.__name__ in ("NAType", "NaTType"):
+    bases = bases_of(kind)
+    if bases & {"pandas.NAType", "pandas.NaTType"}:
         return lambda _: None
     if issubclass(kind, dt.datetime | dt.timedelta):
         return lambda value: value
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]
         return lambda value: {name: getattr(value, name) for name in names}
-    for method in ("model_dump", "_asdict"):
-        if hasattr(kind, method):
-            return methodcaller(method)
-    if hasattr(kind, "detach"):
+    if "pydantic.BaseModel" in bases:  # A root model dumps as its one value. Version 1 has no dump.
+        return (lambda model: plain(model.model_dump())) if hasattr(kind, "model_dump") else dict
+    if (issubclass(kind, tuple) and hasattr(kind, "_fields")) or "sqlalchemy.Row" in bases:
+        return lambda value: dict(zip(value._fields, value, strict=True))
+    if "torch.Tensor" in bases:
         return _from_tensor
-    if kind.__module__.startswith("PIL."):
+    if "PIL.Image" in bases:
         return _from_image
+    if bases & _KNOWN_BY_TEXT:
+        return str
     for base, convert in _BY_BASE:
         if issubclass(kind, base):
             return convert

@@ -67,6 +67,8 @@ def _join_types(a: pa.DataType, b: pa.DataType, path: str, notes: Notes) -> pa.D
         return pa.float64()
     if families == {"instant"} and a.tz != b.tz:
         a, b = pa.timestamp(a.unit, "UTC"), pa.timestamp(b.unit, "UTC")
+    if families <= {"timestamp", "instant"} and (WIDE, path) in notes:
+        a, b = (pa.timestamp("us", kind.tz) if kind.unit == "ns" else kind for kind in (a, b))
     if families == {"integer", "decimal"}:
         a, b = (pa.decimal128(20, 0) if types.is_integer(kind) else kind for kind in (a, b))
     if family(a) == family(b):

@@ -31,6 +31,7 @@ from prefect_chunks.storage.columns.notes import (
     notes_of,
     strict,
 )
+from prefect_chunks.storage.columns.plain import bases_of
 from prefect_chunks.storage.columns.schemas import is_list, join_schemas, read_schema
 from prefect_chunks.storage.errors import InexactError
 
@@ -167,7 +168,7 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def with_ranges(table: pa.Table) -> pa.Table:
-    """The table, with notes on the integers that a wider type could not take."""
+    """The table, with notes on the integers and timestamps that a wider type could not take."""
     columns = []
     for field, column in zip(table.schema, table.columns, strict=True):
         notes = notes_of(field)
@@ -188,6 +189,11 @@ def _note_ranges(column: pa.ChunkedArray, path: str, notes: Notes) -> None:
         if low < 0:
             notes.add((NEGATIVE, path))
         if max(-low, high) > EXACT_IN_FLOAT:
+            notes.add((WIDE, path))
+    elif types.is_timestamp(column.type) and column.type.unit != "ns":
+        try:
+            column.cast(pa.timestamp("ns", column.type.tz))
+        except pa.ArrowInvalid:
             notes.add((WIDE, path))
 
 
@@ -259,14 +265,14 @@ def as_table(value: Any) -> pa.Table | None:
     """An Arrow table, record batch, `DataFrame` or `Dataset` as a typed table; else None."""
     if isinstance(value, pa.Table | pa.RecordBatch):
         return typed(pa.table(value))
-    homes = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
-    if ("datasets", "Dataset") in homes:
+    bases = bases_of(type(value))
+    if "datasets.Dataset" in bases:
         if value.format["type"] == "custom" and len(value):  # Its transform makes the rows.
             return table_from_rows(list(value))
         return dataset_slice(without_hidden(value), 0, len(value))
-    if ("polars", "DataFrame") in homes:
+    if "polars.DataFrame" in bases:
         return typed(value.to_arrow())
-    if ("pandas", "DataFrame") not in homes:
+    if "pandas.DataFrame" not in bases:
         return None
     if any(name is not None and name not in value.columns for name in value.index.names):
         value = value.reset_index()

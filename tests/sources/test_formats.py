@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 from reading import planned, records_of, rows_of, write
 
-from prefect_chunks.sources import formats, listing, text, unpacking
+from prefect_chunks.sources import formats, framing, listing, text, unpacking, watching
 from prefect_chunks.sources.listing import list_inputs
 from prefect_chunks.sources.model import Cut
 from prefect_chunks.sources.records import Malformed
@@ -56,6 +56,7 @@ COMPRESSORS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
     "xz": lzma.compress,
+    "zz": zlib.compress,
     "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
 }
 every_format = pytest.mark.parametrize("kind", WRITERS)
@@ -142,6 +143,74 @@ def test_a_compressed_file_that_is_cut_off_is_refused(tmp_path, suffix):
     path = write(tmp_path / f"a.jsonl.{suffix}", COMPRESSORS[suffix](WRITERS["jsonl"](ROWS))[:-9])
     with pytest.raises(SourceError, match=rf"a\.jsonl\.{suffix} is not a whole"):
         rows_of(path)
+
+
+def test_zstd_with_the_longest_window_is_read(tmp_path):
+    packer = unpacking.zstd.ZstdCompressor(
+        options={unpacking.zstd.CompressionParameter.window_log: 28}
+    )
+    data = packer.compress(WRITERS["jsonl"](ROWS)) + packer.flush()
+    assert rows_of(write(tmp_path / "a.jsonl.zst", data)) == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["gzip", "gz", "zstd", "snappy", "br", "lz4"])
+def test_a_parquet_files_name_may_end_in_the_codec_inside_it(tmp_path, suffix):
+    assert rows_of(write(tmp_path / f"df.parquet.{suffix}", WRITERS["parquet"](ROWS))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.csv", b'a,b\n1,"x'),
+        ("a.json", b"[{},"),
+        ("a.parquet", b"none"),
+        ("a.arrow", WRITERS["arrow"](ROWS)[:-8]),
+        ("a.xlsx", b"none"),
+        ("a.tar", b"none"),
+        ("a.txt", bytes(3 << 20)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refused_compressed_file_leaves_no_copy(tmp_path, monkeypatch, name, data):
+    monkeypatch.setattr(unpacking, "LARGEST_DOCUMENT", 1 << 20)
+    with pytest.raises(SourceError, match=name):
+        list(planned(write(tmp_path / f"{name}.gz", gzip.compress(data)), tmp_path / "scratch"))
+    assert open_folder(tmp_path / "scratch").list() == {}
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    for module, name in [(framing, "_BLOCK"), (unpacking, "_BLOCK")]:
+        monkeypatch.setattr(module, name, 100)
+    for module in (framing, watching):
+        monkeypatch.setattr(module, "LARGEST_HEAD", 1 << 16)
+    monkeypatch.setattr(framing, "LARGEST_RECORD", 1 << 17)
+
+
+@pytest.mark.usefixtures("small_limits")
+@pytest.mark.parametrize(
+    ("format", "start", "filler"),
+    [
+        ("jsonl", b'{}\n{"a": "', b"x"),
+        ("json", b'[{},\n{"a": "', b"x,"),
+        ("csv", b'a,b\n1,"', b"x\n"),
+        ("lines", b"a\n", b"x"),
+    ],
+)
+def test_unpacking_stops_at_a_record_past_the_limit(tmp_path, format, start, filler):
+    """The file's end is damaged, so reading on would give another error."""
+    path = write(tmp_path / "a.gz", gzip.compress(start + filler * (1 << 19))[:-9])
+    with pytest.raises(SourceError, match="line 2: a record is longer than the limit"):
+        list(planned(path, tmp_path / "scratch", format=format))
+    assert open_folder(tmp_path / "scratch").list() == {}
+
+
+@pytest.mark.usefixtures("small_limits")
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
+def test_a_compressed_file_of_small_records_may_be_larger_than_that_limit(tmp_path, kind):
+    rows = [{"n": n, "text": 'a "b",\n' * 20} for n in range(1200)]
+    path = write(tmp_path / f"a.{kind}.gz", gzip.compress(b"\xef\xbb\xbf" + WRITERS[kind](rows)))
+    assert rows_of(path) == rows
 
 
 def test_a_second_unpack_finds_the_first_copy(tmp_path, monkeypatch):

@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import QUICK, TEXT, columns_of, records_of, rows_of, write
+from reading import QUICK, TEXT, columns_of, notices_of, planned, records_of, rows_of, write
 
-from prefect_chunks.sources import framing
+from prefect_chunks.sources import formats, framing
 from prefect_chunks.sources.records import Malformed
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.errors import SourceError
@@ -99,7 +99,7 @@ def test_any_bytes_give_what_a_strict_parser_gives_or_an_error(body, size, block
 
 @pytest.mark.parametrize(
     "odd",
-    ["08123", "+1", "-0", "1_000", "0x1F", "12E3", " 1", "NA", "nan", "inf", '""', "1e-999", "1.",
+    ["08123", "+1", "-0", "1_000", "0x1F", "12E3", " 1", "NA", "Nan", '""', "1e-999", "1.",
      "9223372036854775808", "0.12345678901234567891", "9007199254740993.0", "1e+999", "4e-324",
      "1.000000000000000057e-01", "0.100000000000000005551115123126"],
 )  # fmt: skip
@@ -217,9 +217,6 @@ def test_one_column_whose_values_hold_a_delimiter_never_loses_rows(lines, newlin
         "Staff\nName\tCity\nAnn\tOslo\n",
         "Staff,\nName,City\nAnn,Oslo\n",
         "Staff\n\nName,City\nAnn,Oslo\n",
-        "Staff by city\nName,City\nAnn,Oslo\n",
-        "Staff 2024\nName,City\nAnn,Oslo\n",
-        "# staff\nName,City\nAnn,Oslo\n",
     ],
     ids=ascii,
 )
@@ -310,3 +307,51 @@ def test_a_bad_cell_or_row_several_megabytes_in_is_named_by_its_line(tmp_path):
     before, ragged, after = records.slice(2498, 2501).rows()
     assert (before["id"], type(ragged), after["id"]) == ("2498", Malformed, "2500")
     assert records.place(2499) == f"{path}, line 5000"
+
+
+@pytest.mark.parametrize("size", [None, 1])
+def test_nan_and_infinity_are_floats_beside_numbers_and_text_alone(size):
+    rows = read("a;b;c\n4,5;1;NaN\nNaN;-inf;inf\n+Inf;;nan\n-Infinity;-nan;NaN\n", size)
+    assert [[repr(row[name]) for row in rows] for name in "abc"] == [
+        ["4.5", "nan", "inf", "-inf"],
+        ["1.0", "-inf", "None", "nan"],
+        ["'NaN'", "'inf'", "'nan'", "'NaN'"],
+    ]
+
+
+@pytest.mark.parametrize("above", [2, 40_000])
+@pytest.mark.parametrize(
+    ("delimiter", "cell", "options", "value"),
+    [
+        (",", "n/a", {"null_values": ["n/a"]}, None),
+        (",", "-", {"null_values": ["-"]}, None),
+        (",", "1,250.75", {"thousands": ","}, 1250.75),
+        (",", "1,250", {"thousands": ","}, 1250),
+        (",", "1,5", {"decimal": ","}, 1.5),
+        (";", "1.250,75", {"thousands": "."}, 1250.75),
+        (";", "1 250,75", {"thousands": " "}, 1250.75),
+    ],
+)
+def test_a_cell_that_makes_numbers_text_is_named_with_the_option_that_reads_it(
+    tmp_path, above, delimiter, cell, options, value
+):
+    lines = ["zip|price|word", *["08123|7|n/a"] * above, f'90210|"{cell}"|x']
+    path = write(tmp_path / "a.csv", "\n".join(lines).replace("|", delimiter))
+    with (
+        mock.patch("prefect_chunks.sources.csv._LOT", 1),
+        mock.patch.object(framing, "_BLOCK", 9999),
+    ):
+        (notice,) = notices_of(path)
+    assert f"a.csv: column 'price' is read as text, because of the cell {cell!r}" in notice
+    assert f"read_options={options}" in notice
+    first, *_, last = rows_of(path, read_options=options)
+    assert (first, last["price"]) == ({"zip": "08123", "price": 7, "word": "n/a"}, value)
+    assert notices_of(path, read_options=options) == []
+    assert notices_of(path, read_options={"column_types": {"price": "string"}}) == []
+
+
+def test_column_types_are_told_for_csv_alone(tmp_path):
+    write(tmp_path / "in/a.csv", "a;b;c;d;\n1;1,5;x;;\n")
+    write(tmp_path / "in/b.jsonl", '{"a": 1}')
+    found = [formats.column_types(*pair) for pair in planned(tmp_path / "in", tmp_path)]
+    assert found == [{"a": "int64", "b": "float64", "c": "string", "d": "null"}, {}]

@@ -1,12 +1,16 @@
 """Parquet, Arrow and TFRecord: formats with types of their own."""
 
+import datetime as dt
+import gzip
 import io
 import pickle
 import random
 import struct
 import subprocess
 import sys
+import zlib
 from decimal import Decimal
+from functools import partial
 
 import datasets
 import google_crc32c
@@ -22,6 +26,7 @@ from reading import QUICK, columns_of, json_rows, planned, records_of, rows_of, 
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Cut
 from prefect_chunks.sources.records import Malformed
+from prefect_chunks.sources.tfrecord import example_class
 from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.columns.schemas import join_schemas
 from prefect_chunks.storage.columns.tables import to_rows
@@ -237,3 +242,46 @@ def test_reading_tfrecord_registers_nothing_that_tensorflow_could_clash_with(tmp
     for name in ("SequenceExample", "tensorflow.Example"):
         with pytest.raises(KeyError):
             descriptor_pool.Default().FindMessageTypeByName(name)
+
+
+@pytest.mark.parametrize(
+    "compress", [gzip.compress, zlib.compress, partial(zlib.compress, level=1)]
+)
+def test_a_tfrecord_file_may_be_compressed_without_saying_so(tmp_path, compress):
+    example = example_class()()
+    example.context.entries.add(key="n").value.int64_list.value.append(7)
+    path = write(tmp_path / "a.tfrecord", compress(framed(example.SerializeToString()) * 3))
+    assert rows_of(path, 2) == [{"n": [7]}] * 3
+
+
+def write_int96(path, values, kind=None):
+    table = pa.table({"at": pa.array(values, kind)})
+    path.parent.mkdir(exist_ok=True)
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, store_schema=False)
+    return path
+
+
+FAR = [dt.datetime(9999, 12, 31, 23, 59, 59, 999999), None, dt.datetime(1, 1, 1)]
+
+
+@pytest.mark.parametrize("values", [FAR, [FAR], [{"until": FAR[0]}]])
+@pytest.mark.parametrize("copied", [False, True])
+def test_int96_timestamps_keep_far_years(tmp_path, monkeypatch, values, copied):
+    monkeypatch.setattr(Cut, "is_dwarfed", lambda *_: copied)
+    assert rows_of(write_int96(tmp_path / "a.parquet", values), 1) == [{"at": v} for v in values]
+
+
+def test_int96_files_with_and_without_far_years_join(tmp_path):
+    near = write_int96(tmp_path / "1.parquet", [dt.datetime(2024, 5, 6)])
+    write_int96(tmp_path / "2.parquet", FAR)
+    assert records_of(near)[0].schema.types == [pa.timestamp("ns")]
+    assert columns_of(tmp_path) == {"at": [dt.datetime(2024, 5, 6), *FAR]}
+
+
+def test_int96_nanoseconds_are_kept_or_refused(tmp_path):
+    (records,) = records_of(write_int96(tmp_path / "a.parquet", [1001], pa.timestamp("ns")))
+    assert records.as_table()["at"].cast(pa.int64()).to_pylist() == [1001]
+    both = pa.table({"far": FAR, "fine": pa.array([1, 2, 3], pa.timestamp("ns"))})
+    pq.write_table(both, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+    with pytest.raises(SourceError, match="both nanoseconds and years outside"):
+        rows_of(tmp_path / "a.parquet")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from jobs import environment, numbered, run, script
+from reading import rows_of
 
 from prefect_chunks import load
 
@@ -73,3 +74,17 @@ def test_a_hub_dataset_is_read_and_an_edit_of_the_same_size_costs_one_call(tmp_p
             assert run(job, env=settings).stdout.split() == [str(calls)]
             assert load(out)["twice"][:] == [2, 4, 6, 2 * last]
         hub.shutdown()
+
+
+@pytest.mark.parametrize("pattern", ["data", "data/*.jsonl", "data/1.jsonl"])
+def test_a_second_listing_in_one_process_sees_the_hub_as_it_is_now(pattern):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        options = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "token": False}
+        try:
+            for count in (1, 2):
+                hub.files = {"data/1.jsonl": b'{"n": 1}\n' * count}
+                rows = rows_of(f"hf://datasets/owner/rows/{pattern}", options_of=lambda _: options)
+                assert rows == [{"n": 1}] * count
+        finally:
+            hub.shutdown()

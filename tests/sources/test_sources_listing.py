@@ -75,6 +75,61 @@ def test_a_job_never_reads_its_own_files(root):
         list_inputs(f"{root}/out/b.jsonl", exclude=own)
 
 
+def fill_job(folder, published=True):
+    fill(folder, "_versions/job.json", "_results/a.arrow", "data/part-0.arrow", "data/old.arrow")
+    if published:
+        open_folder(folder).write(
+            "state.json", [b'{"_data_files": [{"filename": "data/part-0.arrow"}]}']
+        )
+
+
+def test_another_jobs_output_is_input_only_where_it_is_named(root):
+    fill(root, "in/a.arrow", "in/_results/b.arrow")
+    fill_job(f"{root}/in/job-1")
+    fill_job(f"{root}/in/deep/failed", published=False)
+    for pattern in ("", "/*", "/**", "/**/*.arrow"):
+        assert labels(f"{root}/in{pattern}") == ["_results/b.arrow", "a.arrow"]
+    assert labels(f"{root}/in/job-1") == ["data/part-0.arrow"]
+    assert labels(f"{root}/in/job-*") == ["job-1/data/part-0.arrow"]
+    with pytest.raises(
+        SourceError, match="failed is the folder of a job that has published nothing"
+    ):
+        list_inputs(f"{root}/in/deep/failed")
+
+
+def test_a_star_that_matches_only_jobs_reads_them(root):
+    fill_job(f"{root}/a")
+    fill_job(f"{root}/b")
+    assert labels(f"{root}/*") == ["a/data/part-0.arrow", "b/data/part-0.arrow"]
+    with pytest.raises(SourceError, match="nor does a job's output"):
+        list_inputs(root)
+
+
+@pytest.mark.parametrize(
+    ("log", "name"),
+    [
+        ("_delta_log/00.json", "a Delta"),
+        ("metadata/00001-ab.metadata.json", "an Iceberg"),
+        (".hoodie/hoodie.properties", "a Hudi"),
+    ],
+)
+def test_a_table_with_a_log_is_refused_by_name(root, log, name):
+    fill(f"{root}/lake/t", log, "data/k=1/0.parquet")
+    for source in ("", "/t", "/**/*.parquet", "/t/*/*/*.parquet", "/t/data", "/t/data/k=1/*"):
+        with pytest.raises(SourceError, match=f"lake/t is {name} table"):
+            list_inputs(f"{root}/lake{source}")
+    assert labels(f"{root}/lake/t/data/k=1/0.parquet") == ["0.parquet"]
+
+
+def test_a_subfolder_that_cannot_be_listed_is_not_taken_for_empty(tmp_path):
+    fill(tmp_path, "a.txt")
+    (tmp_path / "mounted").symlink_to(tmp_path / "../not-there")
+    for source in (tmp_path, tmp_path / "**/*.txt"):
+        with pytest.raises(SourceError, match="mounted is part of the source, but cannot be found"):
+            list_inputs(source)
+    assert labels(tmp_path / "*.txt") == ["a.txt"]
+
+
 def test_a_saved_dataset_gives_only_the_files_that_it_lists(place, tmp_path):
     saved = datasets.Dataset.from_dict({"n": range(12)})
     saved.save_to_disk(tmp_path / "saved", num_shards=3)

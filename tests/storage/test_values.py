@@ -4,8 +4,12 @@ import dataclasses
 import datetime as dt
 import enum
 import math
+import socket
+from collections import UserString
 from decimal import Decimal
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -17,6 +21,7 @@ from reading import QUICK, json_rows, same
 
 from prefect_chunks.sources.records import Columns
 from prefect_chunks.storage.columns.arrays import JSON, table_from_rows, to_column
+from prefect_chunks.storage.columns.plain import plain
 from prefect_chunks.storage.columns.tables import as_table, concat, take, to_python, to_rows, typed
 from prefect_chunks.storage.errors import InexactError
 
@@ -303,3 +308,62 @@ def test_values_of_unlike_types_are_stored_as_json():
 def test_two_columns_of_one_name_are_refused():
     with pytest.raises(InexactError, match="same name"):
         typed(pa.table([[1], [2]], ["a", "a"]))
+
+
+class Day(dt.date):
+    pass
+
+
+class Point(msgspec.Struct):
+    x: int
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (pydantic.HttpUrl, "http://localhost/a"),
+        (pydantic.PostgresDsn, "postgres://a:1,b:2/db"),
+        (pydantic.RootModel[pydantic.AnyUrl], "s3://bucket/key"),
+        (pydantic.IPvAnyAddress, "::1"),
+        (pydantic.IPvAnyInterface, "10.0.0.1/8"),
+        (pydantic.IPvAnyNetwork, "10.0.0.0/8"),
+    ],
+)
+def test_a_pydantic_type_that_stands_for_text_is_stored_as_that(kind, text):
+    model = pydantic.create_model("Model", field=(kind, ...))(field=text)
+    row = {"model": model, "alone": model.field}
+    assert to_rows(table_from_rows([row])) == [{"model": {"field": text}, "alone": text}]
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        (SimpleNamespace(a=1), {"a": 1}),
+        (Point(1), {"x": 1}),
+        ({"a": 1}.keys(), ["a"]),
+        (UserString("ab"), "ab"),
+        (Day(2024, 5, 6), dt.date(2024, 5, 6)),
+    ],
+)
+def test_a_standard_type_is_stored_in_its_plain_form(value, stored):
+    assert to_rows(table_from_rows([{"x": value}])) == [{"x": stored}]
+
+
+def test_a_pydantic_secret_is_not_stored():
+    with pytest.raises(InexactError, match="SecretStr"):
+        table_from_rows([{"x": pydantic.SecretStr("hunter2")}])
+
+
+@pytest.mark.parametrize("method", ["detach", "model_dump", "_asdict", "save", "item"])
+def test_no_method_is_called_for_its_name_alone(method):
+    calls = []
+    with pytest.raises(TypeError, match="it holds a Live"):
+        plain(type("Live", (), {method: lambda self: calls.append(method)})())
+    assert calls == []
+
+
+def test_a_socket_stays_open():
+    with socket.socket() as unconnected:
+        with pytest.raises(TypeError):
+            plain(unconnected)
+        assert unconnected.fileno() >= 0
