@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import openpyxl
@@ -70,7 +71,13 @@ def _require_results(source: Input, file: Any, sheet: Any, blank: set[str]) -> N
                 )
 
 
-def _chosen_sheets(source: Input, book: Any) -> list[Any]:
+def _is_note(rows: list[_Row], table: list[_Row]) -> bool:
+    """Whether a sheet is a few lines, such as a "Read me", beside a longer one with columns."""
+    has_columns = [any(len(row.cells) > 1 for row in sheet) for sheet in (rows, table)]
+    return len(rows) < len(table) and has_columns == [False, True]
+
+
+def _chosen_sheets(source: Input, book: Any, notices: list[str]) -> list[Any]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if asked := source.options.get("sheet"):
         asked = [asked] if isinstance(asked, str) else asked
@@ -78,7 +85,16 @@ def _chosen_sheets(source: Input, book: Any) -> list[Any]:
             raise SourceError(f"{source.place} has no sheet {name!r}, only {list(sheets)}.")
         return [sheets[name] for name in asked]
     visible = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
-    filled = [name for name in visible if next(_rows(sheets[name], set()), None)]
+    samples = {name: list(islice(_rows(sheets[name], set()), _SAMPLE_ROWS)) for name in visible}
+    filled = [name for name in visible if samples[name]]
+    longest = max(filled, key=lambda name: len(samples[name]), default="")
+    notes = [name for name in filled if _is_note(samples[name], samples[longest])]
+    if notes and len(filled) == len(notes) + 1:
+        notices.append(
+            f"only the sheet {longest!r} is read, since {notes} hold no table. To choose, pass "
+            f"read_options={ {'sheet': longest} }."
+        )
+        return [sheets[longest]]
     if len(filled) > 1:
         raise SourceError(
             f"{source.place} has the sheets {filled}. Name one, as in "
@@ -87,23 +103,27 @@ def _chosen_sheets(source: Input, book: Any) -> list[Any]:
     return [sheets[name] for name in filled]
 
 
+def _is_text(row: _Row) -> bool:
+    return all(isinstance(cell, str) for cell in row.cells.values())
+
+
 def _header_index(place: str, rows: list[_Row]) -> int:
     """The first row that is no title. A title has one cell, or stands apart above an empty row."""
     sample = rows[:_SAMPLE_ROWS]
     width = max(len(row.cells) for row in sample)
+    gaps = [False, *(b.number > a.number + 1 for a, b in pairwise(sample))]  # Above each row.
     index = next(at for at, row in enumerate(sample) if len(row.cells) > 1 or width == 1)
     widest = next(at for at, row in enumerate(sample) if len(row.cells) == width)
-    if widest > index and sample[widest].number > sample[widest - 1].number + 1:
+    if gaps[widest] and _is_text(sample[widest]):
         index = widest
-    if width == 1 and len(sample) > 2 and sample[1].number > sample[0].number + 1:
-        index = 1 if sample[2].number == sample[1].number + 1 else 0
-        doubtful = bool(index)  # A title, or a header above an empty cell.
-    else:
-        doubtful = len(sample[index].cells) < width - 1  # One may be blank, as above an index.
-    names = sample[index].cells.values()
-    has_titles = index > 0 and sample[index].number == sample[index - 1].number + 1
-    texts = [isinstance(name, str) for name in names]
-    if doubtful or not any(texts) or (has_titles and not all(texts)):
+    header = sample[index]
+    doubts = [
+        width == 1 and gaps[1:3] == [True, False],  # A title, or a header above a blank cell.
+        widest > index and _is_text(sample[widest]),  # The wider row may be the real header.
+        index > 0 and not gaps[index] and not _is_text(header),
+        not any(isinstance(name, str) for name in header.cells.values()),
+    ]
+    if any(doubts):
         raise SourceError(
             f"{place}, row {sample[index].number}: cannot tell whether this row is the header. If "
             f"it is, pass read_options={{'skip_rows': {sample[index].number - 1}}}. If it is "
@@ -152,7 +172,9 @@ def _settled(source: Input, name: str, cells: list[Any], notices: list[str]) -> 
     return ["" if cell is None else str(cell) for cell in cells]
 
 
-def _sheets(source: Input, file: Any) -> list[tuple[list[str], list[dict[str, Any]]]]:
+def _sheets(
+    source: Input, file: Any, notices: list[str]
+) -> list[tuple[list[str], list[dict[str, Any]]]]:
     parts = zipfile.ZipFile(file).infolist()
     if sum(part.file_size for part in parts if part.filename.endswith(".xml")) > LARGEST_DOCUMENT:
         raise SourceError(
@@ -162,13 +184,14 @@ def _sheets(source: Input, file: Any) -> list[tuple[list[str], list[dict[str, An
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles that it would not save.
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        return [_records(source, file, sheet) for sheet in _chosen_sheets(source, book)]
+        return [_records(source, file, sheet) for sheet in _chosen_sheets(source, book, notices)]
 
 
 def _as_arrow(source: Input) -> Iterator[Any]:
+    notices: list[str] = []
     try:
         with source.open() as file:
-            sheets = _sheets(source, file)
+            sheets = _sheets(source, file, notices)
     except SourceError:
         raise
     except _DAMAGE as error:
@@ -176,7 +199,7 @@ def _as_arrow(source: Input) -> Iterator[Any]:
             f"{source.place} is not a whole xlsx file: {error}. Save it again as an Excel "
             "workbook without a password, or name its real format with format=."
         ) from None
-    rows, notices = [row for _, own in sheets for row in own], list[str]()
+    rows = [row for _, own in sheets for row in own]
     columns = [
         to_column(name, _settled(source, name, [row.get(name) for row in rows], notices))
         for name in dict.fromkeys(name for names, _ in sheets for name in names)

@@ -205,6 +205,9 @@ def _may_be_one_column(sample: _Sample, index: int, head: bytes) -> bool:
             for column in columns
         )
 
+    like_values = len(full) < len(body) or any(set(names) & set(column) for column in columns)
+    if rows[0].cells[0].startswith(b"#") and not like_values:
+        return False
     return not (
         stand_out(_FIGURE, 0.6, 1) or stand_out(_PHRASE, 1, 2) or stand_out(_NO_IDENTIFIER, 1, 2)
     )

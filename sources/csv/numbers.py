@@ -16,7 +16,7 @@ _NOT_FINITE = [
     for sign in ("", "-", "+")
     for word in ("nan", "NaN", "NAN", "inf", "Inf", "INF", "infinity", "Infinity")
 ]
-_LIKE_A_NUMBER = r"^[-+]?[0-9][0-9.,' ]*([eE][-+]?[0-9]+)?$"
+_SEPARATORS = {",": ",", ".": "[.]", " ": "[ \u00a0\u202f]", "'": "['\u2019]"}  # Of thousands.
 _DIGITS_IN_FLOAT = 15
 _LONG_NUMBER = 28  # One of this many characters must match to as many digits as it has characters.
 
@@ -78,7 +78,7 @@ def _among(cells: pa.Array, texts: Sequence[str]) -> pa.Array:
 def _grouped(separator: str) -> str:
     """The pattern of a number whose thousands are separated."""
     mark = {".": ",", ",": "."}.get(separator, ".,")
-    return f"^-?[1-9][0-9]{{0,2}}([{separator}][0-9]{{3}})+([{mark}][0-9]+)?$"
+    return f"^-?[1-9][0-9]{{0,2}}({_SEPARATORS[separator]}[0-9]{{3}})+([{mark}][0-9]+)?$"
 
 
 def cleaned(cells: pa.Array, null_values: Sequence[str], thousands: str) -> pa.Array:
@@ -87,20 +87,21 @@ def cleaned(cells: pa.Array, null_values: Sequence[str], thousands: str) -> pa.A
         cells = pc.if_else(_among(cells, null_values), None, cells)
     if thousands:
         is_grouped = pc.match_substring_regex(cells, _grouped(thousands))
-        cells = pc.if_else(is_grouped, pc.replace_substring(cells, thousands, ""), cells)
+        joined = pc.replace_substring_regex(cells, _SEPARATORS[thousands], "")
+        cells = pc.if_else(is_grouped, joined, cells)
     return cells
 
 
 def text_notice(name: str, cell: str, can_group: bool = True) -> str:
     """Says that a cell keeps a column from being numbers, and which option would change that."""
-    separators = [s for s in ",. '" if can_group and re.match(_grouped(s), cell)]
+    separators = [s for s in _SEPARATORS if can_group and re.match(_grouped(s), cell)]
     if separators:
         advice = f"If {separators[0]!r} separates thousands, pass read_options="
         advice += str({"thousands": separators[0]})
     elif can_group and re.fullmatch(f"{_WHOLE},[0-9]+", cell):
         advice = "If that is a decimal comma, pass read_options={'decimal': ','}"
     else:
-        advice = f"If that means no value, pass read_options={ {'null_values': [cell[:40]]} }"
+        advice = f"Correct it, or if it means no value, pass read_options={ {'null_values': [cell[:40]]} }"
     return f"column {name!r} is read as text, because of the cell {cell[:40]!r}. {advice}."
 
 
@@ -145,7 +146,10 @@ class Evidence:
 
 
 def _are_mostly_numbers(values: pa.Array) -> bool:
-    return bool(2 * pc.sum(pc.match_substring_regex(values, _LIKE_A_NUMBER)).as_py() >= len(values))
+    forms = ["^[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?$", *map(_grouped, _SEPARATORS)]
+    return bool(
+        2 * pc.sum(pc.match_substring_regex(values, "|".join(forms))).as_py() >= len(values)
+    )
 
 
 def _first_odd(values: pa.Array, marks: set[str]) -> str:

@@ -172,6 +172,12 @@ def test_a_file_that_allows_one_sensible_reading_gets_it(content, rows):
         ("a,b\n1,x".encode("utf-16-le"), "'encoding'", {"encoding": "utf-16-le"}, [1, "x"]),
         ("1,2\n3,4\n", "line 1.*'column_names'", {"column_names": ["a", "b"]}, [3, 4]),
         ("text\nhi, you\nbye, now\n", "line 2.*'delimiter'", {"delimiter": "|"}, ["bye, now"]),
+        (
+            "Staff by city\nName,City\nAnn,Oslo\n",
+            "'skip_rows': 1",
+            {"skip_rows": 1},
+            ["Ann", "Oslo"],
+        ),
         ("a,a\n1,2\n", "named 'a'", {"column_names": ["a", "b"], "skip_rows": 1}, [1, 2]),
         ("Who,,What,\na,b,c,d\n1,2,3,4\n", "'skip_rows'", {"skip_rows": 1}, [1, 2, 3, 4]),
         ("a\tb\n1,234\tx\n", "'a': 1,234 could be.*'decimal'", {"decimal": ","}, [1.234, "x"]),
@@ -217,6 +223,7 @@ def test_one_column_whose_values_hold_a_delimiter_never_loses_rows(lines, newlin
         "Staff\nName\tCity\nAnn\tOslo\n",
         "Staff,\nName,City\nAnn,Oslo\n",
         "Staff\n\nName,City\nAnn,Oslo\n",
+        "# staff\nName,City\nAnn,Oslo\n",
     ],
     ids=ascii,
 )
@@ -330,6 +337,7 @@ def test_nan_and_infinity_are_floats_beside_numbers_and_text_alone(size):
         (",", "1,5", {"decimal": ","}, 1.5),
         (";", "1.250,75", {"thousands": "."}, 1250.75),
         (";", "1 250,75", {"thousands": " "}, 1250.75),
+        (";", "1\u00a0250,75", {"thousands": " "}, 1250.75),
     ],
 )
 def test_a_cell_that_makes_numbers_text_is_named_with_the_option_that_reads_it(
@@ -348,6 +356,11 @@ def test_a_cell_that_makes_numbers_text_is_named_with_the_option_that_reads_it(
     assert (first, last["price"]) == ({"zip": "08123", "price": 7, "word": "n/a"}, value)
     assert notices_of(path, read_options=options) == []
     assert notices_of(path, read_options={"column_types": {"price": "string"}}) == []
+
+
+def test_dates_codes_and_text_get_no_notice(tmp_path):
+    content = "day,zip,word\n31.01.2024,08123,a\n01.02.2024,90210,b\n02.02.2024,10001,7\n"
+    assert notices_of(write(tmp_path / "a.csv", content)) == []
 
 
 def test_column_types_are_told_for_csv_alone(tmp_path):

@@ -66,6 +66,14 @@ def test_several_sheets_need_a_choice_but_hidden_and_empty_ones_do_not(saved):
     assert rows_of(path) == ROWS
 
 
+def test_a_short_note_beside_a_table_is_left_out_and_named(saved):
+    path = saved(About=[["Exported in May"]], data=[HEADER, *BODY])
+    assert rows_of(path) == ROWS
+    assert "only the sheet 'data' is read, since ['About']" in notices_of(path)[0]
+    with pytest.raises(SourceError, match="has the sheets"):
+        rows_of(saved(prompts=[["text"], ["a"], ["b"]], settings=[["model", "small"]]))
+
+
 def test_a_column_of_unlike_cells_is_text_and_names_the_cell(saved):
     path = saved(data=[["n", "day"], [1, dt.date(2024, 5, 6)], ["n/a", "n/a"], [2.5, None]])
     assert columns_of(path) == {"n": ["1", "n/a", "2.5"], "day": ["2024-05-06", "n/a", ""]}
@@ -93,6 +101,7 @@ def test_a_code_that_is_shown_with_leading_zeros_keeps_them(saved):
             {"skip_rows": 1},
             {"a": 1, "b": 2, "c": 3, "d": 4},
         ),
+        ([["By", "Ann"], list("abc"), [1, 2, 3]], {"skip_rows": 1}, {"a": 1, "b": 2, "c": 3}),
         ([["Words"], [], ["word"], ["x"]], {"skip_rows": 2}, {"word": "x"}),
         ([["a", "a"], [1, 2]], {"column_names": ["a", "b"], "skip_rows": 1}, {"a": 1, "b": 2}),
     ],
