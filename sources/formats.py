@@ -10,7 +10,7 @@ from prefect_chunks.sources import memory, partitions
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.sources.records import Records
-from prefect_chunks.sources.unpacking import plain_copy
+from prefect_chunks.sources.unpacking import Watch, plain_copy
 from prefect_chunks.sources.watching import watched
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
@@ -41,10 +41,12 @@ def unpack(source: Input, cut: Cut, scratch: Folder) -> Input:
     if source.folder is None or source.layout:
         return source
     module = _module(source)
+    watch: Watch = iter
     if hasattr(module, "frame_of"):
-        source = plain_copy(source, scratch, partial(watched, source, module.frame_of))
-    else:
-        source = plain_copy(source, scratch)
+        watch = partial(watched, source, module.frame_of)
+    elif hasattr(module, "watch"):
+        watch = partial(module.watch, source)
+    source = plain_copy(source, scratch, watch)
     with _no_copy_if_refused(source):
         return module.unpack(source, cut, scratch) if hasattr(module, "unpack") else source
 

@@ -6,7 +6,11 @@ A format is a module with two functions, and sometimes more:
     read(source: Input, piece: Piece) -> Records           raises if the piece has changed since
     unpack(source: Input, cut: Cut, scratch: Folder) -> Input      for an input that cannot seek
     rescan(source: Input, cut: Cut, earlier: Sequence[Piece])      a quicker scan after a change
+
+A format with a limit on its records has one of these, to stop a compressed file as it is unpacked:
+
     frame_of(source: Input, head: bytes) -> (Frame, int)   how records are found, from which byte on
+    watch(source: Input, content: Iterator[bytes]) -> Iterator[bytes]
 """
 
 from collections.abc import Mapping

@@ -6,8 +6,10 @@ of the tar file, known by the names and bytes of its files alone.
 
 import io
 import json
+import math
 import tarfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -46,16 +48,35 @@ def _members(source: Input, file: Any) -> Iterator[_Member]:
             stem, _, column = name.partition(".")
             if not info.isfile() or not column:
                 raise _not_a_shard(source, f"{info.name} is a link, or has no extension")
-            if info.size > LARGEST_DOCUMENT:
-                raise SourceError(
-                    f"{source.place}: {info.name} is larger than the limit of "
-                    f"{LARGEST_DOCUMENT >> 20} MB. Unpack the archive and name the folder."
-                )
+            _require_small(source, info)
             data = tar.extractfile(info).read()  # type: ignore[union-attr]
             yield _Member(folder + slash + stem, column.lower(), data, info.offset, tar.offset)
         file.seek(tar.offset)  # tarfile takes any header that it cannot read for the end.
         if file.read(len(_END)) != _END:
             raise tarfile.ReadError(f"it is damaged or cut off at byte {tar.offset}")
+
+
+def _require_small(source: Input, info: tarfile.TarInfo) -> None:
+    if info.size > LARGEST_DOCUMENT:
+        raise SourceError(
+            f"{source.place}: {info.name} is larger than the limit of {LARGEST_DOCUMENT >> 20} MB. "
+            "Unpack the archive and name the folder."
+        )
+
+
+def watch(source: Input, content: Iterator[bytes]) -> Iterator[bytes]:
+    """A shard's bytes as they are unpacked, up to the header of a file past the limit."""
+    held, header, size = b"", 0, tarfile.BLOCKSIZE
+    with suppress(tarfile.HeaderError):  # The end, or damage that `scan` will name.
+        for block in content:
+            yield block
+            held += block
+            while header + size <= len(held):
+                info = tarfile.TarInfo.frombuf(held[header : header + size], "utf-8", "replace")
+                _require_small(source, info)
+                header += size + max(0, math.ceil(info.size / size)) * size
+            held, header = held[header:], max(0, header - len(held))
+    yield from content
 
 
 def _not_a_shard(source: Input, reason: str) -> SourceError:

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from reading import planned, records_of, rows_of, write
 
-from prefect_chunks.sources import archives, formats, webdataset
+from prefect_chunks.sources import archives, formats, unpacking, webdataset
 from prefect_chunks.sources.model import Cut
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import open_folder
@@ -129,3 +129,14 @@ def test_a_tar_file_that_is_no_whole_shard_is_refused(tmp_path, monkeypatch, dat
     monkeypatch.setattr(webdataset, "LARGEST_DOCUMENT", len(IMAGE))
     with pytest.raises(SourceError, match=message):
         rows_of(write(tmp_path / "a.tar", data))
+
+
+@pytest.mark.parametrize("block", [100, 512, 1 << 14])
+def test_unpacking_a_shard_stops_at_a_file_past_the_limit(tmp_path, monkeypatch, block):
+    """The archive's end is damaged, so reading on would give another error."""
+    monkeypatch.setattr(webdataset, "LARGEST_DOCUMENT", len(IMAGE))
+    monkeypatch.setattr(unpacking, "_BLOCK", block)
+    assert len(rows_of(write(tmp_path / "a.tgz", tarred(samples(3), "w:gz")))) == 3
+    data = tarred([*samples(3), ("large.mp4", IMAGE * 99)], "w:gz")
+    with pytest.raises(SourceError, match=r"large\.mp4 is larger than the limit"):
+        rows_of(write(tmp_path / "a.tgz", data[:-9]))
