@@ -107,9 +107,16 @@ def _from_secret(value: Any, reference: str) -> dict[str, Any]:
 def _from_aws(data: dict[str, Any]) -> dict[str, Any]:
     options = {ours: data[theirs] for theirs, ours in _FIELDS.items() if data.get(theirs)}
     client = data.get("aws_client_parameters") or {}
-    settings = {name: client.get(name) for name in ("endpoint_url", "verify")}
+    settings = {name: client.get(name) for name in ("endpoint_url", "verify", "api_version")}
     settings["region_name"] = data.get("region_name")
+    if client.get("verify_cert_path") and settings["verify"] is not False:
+        settings["verify"] = str(client["verify_cert_path"])
     options["client_kwargs"] = {k: v for k, v in settings.items() if v is not None}
+    if client.get("use_ssl") is False:
+        options["use_ssl"] = False
     if client.get("config"):
         options["config_kwargs"] = client["config"]
+    if data.get("assume_role_arn"):
+        role = {"RoleArn": data["assume_role_arn"], **(data.get("assume_role_kwargs") or {})}
+        options["assume_role"] = {k: v for k, v in role.items() if v is not None}
     return options

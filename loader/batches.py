@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from prefect_chunks.loader.gather import Column, Rows, packed
-from prefect_chunks.storage.columns.schemas import family, is_list
+from prefect_chunks.loader.gather import Column, Rows, packed, storage_of
+from prefect_chunks.storage.columns.schemas import family
 from prefect_chunks.storage.columns.tables import to_python
 from prefect_chunks.storage.errors import UsageError
 
@@ -22,26 +22,9 @@ Cutter = Callable[[int, int], Any]
 """Gives the batch, or one column of it, between two rows of a window."""
 
 
-def _is_dense(column: Column) -> bool:
-    """Whether the column fits one NumPy array: numbers, in lists of one length, with no null."""
-    if column.has_nulls:
-        return False
-    if column.length is not None:
-        return _is_dense(column.children[0])
-    return family(column.storage) in ("integer", "floating", "bool")
-
-
-def _is_ragged(column: Column) -> bool:
-    return is_list(column.storage) and not column.has_nulls and _is_dense(column.children[0])
-
-
-def _storage(array: pa.Array) -> pa.Array:
-    return array.storage if isinstance(array, pa.ExtensionArray) else array
-
-
 def _dense(column: Column, array: pa.Array) -> Any:
     """A writable view of a gathered array, which `to_numpy` would not give."""
-    array, kind = _storage(array), column.storage
+    array, kind = storage_of(array), column.storage
     if column.length is not None:
         items = _dense(column.children[0], array.values)
         return items.reshape(len(array), column.length, *items.shape[1:])
@@ -53,25 +36,37 @@ def _dense(column: Column, array: pa.Array) -> Any:
 
 
 def _column(column: Column, array: pa.Array, torch: Any) -> Cutter:
-    if _is_dense(column):
+    if column.is_dense:
         dense = _dense(column, array)
         return (lambda a, b: torch.from_numpy(dense[a:b])) if torch else (lambda a, b: dense[a:b])
     if not len(array):
         return lambda a, b: []
-    if not _is_ragged(column):
+    if not column.ragged_axes:
         values = to_python(array)
         return lambda a, b: values[a:b]
-    items = _dense(column.children[0], _storage(array).values)
-    ends = np.from_dlpack(_storage(array).offsets).tolist()
-    if not torch:
-        return lambda a, b: [items[low:high] for low, high in pairwise(ends[a : b + 1])]
+    return _ragged(column, array, torch)
 
-    def tensors(a: int, b: int) -> list[Any]:
-        # One storage a batch is what a worker process can hand over quickly.
-        sizes = [high - low for low, high in pairwise(ends[a : b + 1])]
-        return list(torch.from_numpy(items[ends[a] : ends[b]]).split(sizes)) if sizes else []
 
-    return tensors
+def _ragged(column: Column, array: pa.Array, torch: Any) -> Cutter:
+    """An array for each row."""
+    shapes, level = column.shapes(array), column
+    assert shapes is not None
+    for _ in range(column.ragged_axes):
+        level, array = level.children[0], storage_of(array).values
+    items, ends = _dense(level, array), [0, *np.cumsum(shapes.prod(axis=1)).tolist()]
+
+    def cut(a: int, b: int) -> list[Any]:
+        if torch:  # One storage a batch is what a worker process can hand over quickly.
+            sizes = [high - low for low, high in pairwise(ends[a : b + 1])]
+            rows = list(torch.from_numpy(items[ends[a] : ends[b]]).split(sizes)) if sizes else []
+        else:
+            rows = [items[low:high] for low, high in pairwise(ends[a : b + 1])]
+        if column.ragged_axes == 1:
+            return rows
+        pairs = zip(rows, shapes[a:b].tolist(), strict=True)
+        return [row.reshape(*shape, *items.shape[1:]) for row, shape in pairs]
+
+    return cut
 
 
 def _numpy(

@@ -1,21 +1,22 @@
-"""Opening a loader's sources. Once open, the rows never change, whatever happens to the sources."""
+"""Opening a loader's sources. Once open, the rows never change: an overwritten file is an error."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
 
-from prefect_chunks.loader import convert
+from prefect_chunks.loader import convert, mapped
 from prefect_chunks.loader.cache import Cache, Entry, Need
 from prefect_chunks.loader.gather import Rows
+from prefect_chunks.loader.mapped import SavedFile
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.access import chooser, options_for
-from prefect_chunks.storage.columns.schemas import Joiner, read_schema
+from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.columns.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
@@ -34,7 +35,7 @@ from prefect_chunks.storage.versions import (
 
 @dataclass
 class Block:
-    """Consecutive rows: the path of a local Arrow stream, or an Arrow table or `Dataset`."""
+    """Consecutive rows: the path of one of our Arrow streams, a `SavedFile`, a table or a `Dataset`."""
 
     held: Any
     label: str
@@ -42,18 +43,17 @@ class Block:
     """Columns that a `Dataset`'s format hides. They are delivered only if they are asked for."""
 
     def table(self) -> pa.Table:
+        if isinstance(self.held, SavedFile):
+            return self.held.table()
         if not isinstance(self.held, str):
             return self.held if isinstance(self.held, pa.Table) else as_table(self.held)
         try:
-            with pa.memory_map(self.held) as file:
-                data = file.read_buffer()
+            return mapped.open_stream(self.held).read_all()
         except FileNotFoundError:
             raise NotPublishedError(
                 f"{self.held} was deleted after the loader opened {self.label}, and this process "
                 "needs to open it again. Raise keep_versions, or start workers with 'fork'."
             ) from None
-        read_schema(pa.ipc.read_message(data).serialize().to_pybytes())  # Registers its types.
-        return pa.ipc.open_stream(data).read_all()
 
 
 @dataclass
@@ -75,6 +75,11 @@ class Data:
     def rows(self) -> Rows:
         tables = [block.table() for blocks in self.sources for block in blocks]
         return Rows([conform(table, self.schema) for table in tables if len(table)], self.schema)
+
+    def require_unchanged(self) -> None:
+        for block in chain.from_iterable(self.sources):
+            if isinstance(block.held, SavedFile):
+                block.held.require_unchanged()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "rows"}
@@ -113,7 +118,7 @@ class Opener:
             blocks: list[Block] = []
             for kind, entries in groupby(_leaves(source), self._kind):
                 if kind == "files":
-                    blocks += self._cached(self._inputs(list(entries)), data)
+                    blocks += self._files(self._inputs(list(entries)), data)
                     continue
                 for entry in entries:
                     if kind == "published":
@@ -157,6 +162,18 @@ class Opener:
 
     def _cached(self, inputs: Sequence[Input], data: Data) -> Iterator[Block]:
         return self._blocks(convert.needs(inputs, self.cache), data)
+
+    def _files(self, inputs: Sequence[Input], data: Data) -> Iterator[Block]:
+        pairs = [(source, mapped.saved_file(source)) for source in inputs]
+        for in_place, group in groupby(pairs, lambda pair: pair[1] is not None):
+            sources, files = zip(*group, strict=True)
+            if not in_place:
+                yield from self._cached(sources, data)
+                continue
+            entries = self.cache.entries(list(map(mapped.need, sources)))
+            for source, file, entry in zip(sources, files, entries, strict=True):
+                data.contents += entry.contents
+                yield Block(file, source.place)
 
     def _shown(self, value: Any, data: Data) -> list[Block]:
         """A state names a `Dataset` by all its columns, so hiding some does not invalidate it."""
@@ -223,14 +240,15 @@ class Opener:
         joined = joiner.schema
         data.schema = schema = pa.schema(map(joined.field, names), joined.metadata)
         for index, (block, table) in enumerate(zip(blocks, tables, strict=True)):
-            if isinstance(block.held, str) and len(table) and table.schema != schema:
+            if isinstance(block.held, str | SavedFile) and len(table) and table.schema != schema:
                 block.held = self._widened(block, table, schema)
                 tables[index] = block.table()
         data.rows = Rows([conform(table, schema) for table in tables if len(table)], schema)
 
     def _widened(self, block: Block, table: pa.Table, schema: pa.Schema) -> str:
         """A copy in the cache, because widening in memory would grow with the dataset."""
-        key = digest(os.path.basename(block.held), schema.serialize().to_pybytes())
+        name = os.path.basename(block.held) if isinstance(block.held, str) else repr(block.held)
+        key = digest(name, schema.serialize().to_pybytes())
         batches = (conform(pa.table(batch), schema) for batch in table.to_batches())
         need = Need(
             key, block.label, lambda _: Entry([self.cache.store(key, lambda: (schema, batches))])

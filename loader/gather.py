@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from prefect_chunks.loader.order import Indices
@@ -65,6 +66,10 @@ class Column:
         self.length: int | None = None
         """For lists, how many items each has, if that is the same in the whole dataset."""
         self.children: list[Column] = []
+        self.is_dense = not self.has_nulls and family(kind) in ("integer", "floating", "bool")
+        """Whether it fits one NumPy array: numbers, in lists of one length, with no null."""
+        self.ragged_axes = 0
+        """If each row fits an array of its own, how many levels of lists are above dense ones."""
         if types.is_null(kind):
             return
         self._first = np.array([array.offset for array in arrays], np.int64)
@@ -78,6 +83,27 @@ class Column:
             ]
         elif is_list(kind):
             self.children = [Column(kind.value_type, self._items(arrays, buffers), owner)]
+            items = self.children[0]
+            if self.has_nulls or not (items.is_dense or items.ragged_axes):
+                return
+            self.is_dense = items.is_dense and self.length is not None
+            self.ragged_axes = 0 if self.is_dense else items.ragged_axes + 1
+            if items.ragged_axes and any(self.shapes(array) is None for array in arrays):
+                self.ragged_axes = 0
+
+    def shapes(self, array: pa.Array) -> Indices | None:
+        """Each row's lengths along the ragged axes. None if some row's lists differ in length."""
+        shapes = np.zeros((len(array), self.ragged_axes), np.int64)
+        level, lists = self, np.ones(len(array), np.int64)  # How many each row has at this level.
+        for axis in shapes.T:
+            array = storage_of(array)
+            lengths = pc.list_value_length(array).to_numpy()
+            axis[:] = level.length or 0
+            axis[lists > 0] = lengths[(np.cumsum(lists) - lists)[lists > 0]]
+            if (lengths != np.repeat(axis, lists)).any():
+                return None
+            level, lists, array = level.children[0], lists * axis, array.flatten()
+        return shapes
 
     def _items(self, arrays: list[pa.Array], buffers: list[Any]) -> list[pa.Array]:
         """Each chunk's items. Notes where they begin, and whether all lists are equally long."""
@@ -156,6 +182,10 @@ class Column:
         unsure = self._nullable[chunks]  # The other chunks may have no bitmap.
         valid[unsure] = self._bits(0, chunks[unsure], rows[unsure])
         return packed(valid)
+
+
+def storage_of(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
 def packed(bits: Any) -> pa.Buffer:

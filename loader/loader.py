@@ -18,10 +18,9 @@ from prefect_chunks.loader.batches import FORMATS, window
 from prefect_chunks.loader.cache import Cache
 from prefect_chunks.loader.data import Data, Opener, sources_in
 from prefect_chunks.loader.order import Order, Steps, draws_of
-from prefect_chunks.loader.state import State, Worker, parse, require_same
+from prefect_chunks.loader.state import FORMAT, State, Worker, parse, require_same
 from prefect_chunks.storage.errors import NotPublishedError, UsageError
 from prefect_chunks.storage.folder import Url
-from prefect_chunks.storage.sealed import FORMAT
 
 _WINDOW_ROWS = 1 << 14
 _WINDOW_BYTES = 8 << 20
@@ -129,6 +128,7 @@ class Loader:
         return len(self._steps().starts(0))
 
     def __iter__(self) -> Iterator[Any]:
+        pytorch.refuse_accelerate()
         if info := pytorch.worker_info():
             self._join(info)  # At once: StatefulDataLoader asks for a state before any batch.
             return self._in_worker(info.num_workers)
@@ -145,6 +145,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. The current one is left as it is, so a restore holds."""
+        pytorch.refuse_accelerate()  # It calls this on every rank, but may iterate only on one.
         log = self._passes.read(self.rank)
         if _require_whole("epoch", epoch, 0) != self._cursor.epoch or (log and log.passes):
             self._catch_up()
@@ -244,6 +245,7 @@ class Loader:
 
     def _batches(self, steps: Steps, epoch: int, starts: range) -> Generator[Any, None, None]:
         """Gather many batches at a time, but begin with one, so that the first comes at once."""
+        self._data.require_unchanged()
         rows, order, size, transform = (
             self._data.rows,
             self._order,

@@ -11,6 +11,7 @@ import secrets
 import shutil
 import sys
 import tempfile
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,23 @@ def declare_iterable(kind: type) -> None:
     """Have `DataLoader` take this class for an `IterableDataset`."""
     if data := sys.modules.get("torch.utils.data"):
         data.IterableDataset.register(kind)
+
+
+def refuse_accelerate() -> None:
+    """Raise if the caller is a `DataLoader` that Accelerate has prepared.
+
+    That one reads ahead, sets the epoch, and deals out one rank's batches among all ranks. It tells
+    the dataset none of this, so only the call stack shows it.
+    """
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if "accelerate.data_loader" in sys.modules and "accelerate.data_loader" in callers:
+        raise UsageError(
+            "A Loader cannot be read through a DataLoader that went through Accelerate's prepare(): "
+            "rows would be lost or repeated, and a saved state would be wrong. No batch was "
+            "delivered. The loader already gives each rank its own rows, so prepare only the model "
+            "and the optimizer, and move each batch with "
+            "accelerate.utils.send_to_device(batch, accelerator.device)."
+        )
 
 
 def worker_info() -> Any:

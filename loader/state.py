@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.sealed import FORMAT, require_known_format
+from prefect_chunks.storage.errors import NewerFormatError, UsageError
 
+FORMAT = 1
+"""Of states alone. It does not follow the format of stored datasets."""
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -39,7 +40,11 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def parse(saved: Mapping[str, Any]) -> State:
     number = saved.get("format") if isinstance(saved, Mapping) else None
-    require_known_format(number if isinstance(number, int) else FORMAT, "The loader's state")
+    if isinstance(number, int) and number > FORMAT:
+        raise NewerFormatError(
+            f"The loader's state is in format {number}, and this release reads up to format "
+            f"{FORMAT}. Nothing was changed. Upgrade prefect-chunks to use it."
+        )
     try:
         return msgspec.convert(saved, State)
     except msgspec.ValidationError as error:

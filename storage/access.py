@@ -11,7 +11,7 @@ from prefect_chunks.storage.folder import Url
 _HOP = re.compile(r"(?:^|::)([a-z][a-z0-9+]*)(?=://|::)")
 _ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs", "https": "http"}
 _LOCAL = {"", "file", "local", "memory"}
-_AWS_KEYS = {"key", "secret", "profile", "config_kwargs", "s3_additional_kwargs"}
+_AWS_KEYS = {"key", "secret", "profile", "assume_role", "config_kwargs", "s3_additional_kwargs"}
 _AWS_SETTINGS = {"anon", "endpoint_url", "client_kwargs", "requester_pays", "use_ssl"}
 _NOT_LIKE_S3 = {"hf", "http", "gs", "abfs", "github"}
 

@@ -5,6 +5,7 @@ every other failure is a `StorageError`.
 """
 
 import os
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 Url = str | os.PathLike[str]
 _SWAP = threading.Lock()
+_WEB_SILENCE_SECONDS = 120
+_LISTED_AT_ONCE = {"abfs", "gcs", "hf", "oss"}  # Their `find` is one listing, which raises.
+_WRITTEN_IN_PLACE = {"ftp", "sftp"}
 
 
 class Stat(NamedTuple):
@@ -56,18 +60,44 @@ class Folder:
     def sub(self, name: str) -> "Folder":
         return type(self)(self.path(name), self.options)
 
-    def locate(self, name: str) -> tuple[Any, str]:
-        """The fsspec filesystem and path of a file. Made for each use, so it is safe after fork."""
+    def locate(self, name: str, reading: bool = False) -> tuple[Any, str]:
+        """The fsspec filesystem and path of a file. Made for each use, so it is safe after fork.
+
+        It remembers no earlier listing. Only for `reading` a file may the Hub's still know the
+        file's size, which saves a request that the Hub rations.
+        """
         from fsspec.core import url_to_fs
 
-        try:
-            fs, path = url_to_fs(self.path(name), **self._filesystem_options())
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"Cannot open {self}: {error}") from None
+        with self.attempt("reach", ""):
+            try:
+                fs, path = url_to_fs(self.path(name), **self._filesystem_options())
+            except (ImportError, ValueError) as error:
+                cause = redact(str(error), secrets_in([self.options, self.url]))
+                raise UsageError(f"Cannot open {self}: {cause}") from None
+            on_hub = self.url.rpartition("::")[2].startswith("hf://")
+            if on_hub and not reading:  # Each thread has an instance, with listings of its own.
+                _filesystem_class("hf").clear_instance_cache()
+            if not fs.async_impl and not (on_hub and reading):
+                fs.invalidate_cache()
         return fs, path
 
     def _filesystem_options(self) -> dict[str, Any]:
-        return {"use_listings_cache": False, **self.options}
+        from fsspec.core import split_protocol
+
+        wrappers, _, last = self.url.rpartition("::")
+        store = split_protocol(last)[0] or "file"
+        # The others may hand this option on to a client that refuses it, as SFTP does.
+        ours: dict[str, Any] = (
+            {"use_listings_cache": False} if _filesystem_class(store).async_impl else {}
+        )
+        given = self.options.get(store, {}) if wrappers else self.options
+        ours |= given
+        if store in ("http", "https"):
+            from aiohttp import ClientTimeout
+
+            silence = ClientTimeout(sock_connect=30, sock_read=_WEB_SILENCE_SECONDS)
+            ours["client_kwargs"] = {"timeout": silence, **given.get("client_kwargs", {})}
+        return {**self.options, store: ours} if wrappers else ours
 
     @contextmanager
     def attempt(self, action: str, name: str) -> Iterator[None]:
@@ -91,7 +121,8 @@ class Folder:
         fs, root = self.locate("")
         prefix = root.rstrip("/") + "/" if root else ""
         with self.attempt("list", ""):
-            found = fs.find(root, detail=True)
+            at_once = _is_one_of(fs, _LISTED_AT_ONCE)
+            found = fs.find(root, detail=True) if at_once else dict(_walk(fs, root, prefix + start))
         return {
             p[len(prefix) :]: stat_of(info)
             for p, info in found.items()
@@ -105,14 +136,21 @@ class Folder:
             return stat_of(info) if info["type"] == "file" else None
         return None
 
+    def age(self, name: str) -> float | None:
+        """Seconds since the file was written, by the store's own clock, if it tells its time.
+
+        An outage that this process saw starts the count again: nobody could write during it.
+        """
+        return None
+
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        fs, path = self.locate(name)
+        fs, path = self.locate(name, reading=True)
         with self.attempt("read", name):
             return bytes(fs.cat_file(path, start=start or None, end=end))
 
     def open(self, name: str) -> Any:
         """A binary file to read from, for files too large to hold."""
-        fs, path = self.locate(name)
+        fs, path = self.locate(name, reading=True)
         with self.attempt("read", name):
             return fs.open(path, "rb")
 
@@ -121,8 +159,21 @@ class Folder:
         content = b"".join(data)
         fs, path = self.locate(name)
         with self.attempt("write", name):
-            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            fs.pipe_file(path, content)
+            for _ in path.split("/"):  # At each level, another writer may make the folder first.
+                with suppress(OSError):
+                    fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+                    break
+            if not _is_one_of(fs, _WRITTEN_IN_PLACE):
+                fs.pipe_file(path, content)
+                return
+            temporary = temporary_name(path)
+            try:
+                fs.pipe_file(temporary, content)
+                fs.mv(temporary, path)
+            except BaseException:
+                with suppress(Exception):
+                    fs.rm_file(temporary)
+                raise
 
     def swap(self, name: str, data: bytes, expected: Stat | None) -> Stat | None:
         """Write only if the file is still as `expected` (None: absent); else return None.
@@ -134,6 +185,9 @@ class Folder:
                 return None
             self.write(name, [data])
             return self.stat(name)
+
+    def check_swaps(self, name: str, data: bytes) -> None:
+        """Refuse a store that should make `swap` atomic but does not. `data` is the file's own."""
 
     def copy(self, origin: "Folder", origin_name: str, name: str) -> None:
         """Copy a file here, without moving its bytes where the filesystem can."""
@@ -158,6 +212,37 @@ class Folder:
         """Apply a function that waits on this storage to every item, several at a time."""
         with ThreadPoolExecutor(2 if self.is_local else 16) as threads:
             return [*threads.map(function, items)]
+
+
+def temporary_name(path: str) -> str:
+    """Where to write a file before it is renamed to `path`."""
+    return f"{path}.{secrets.token_hex(4)}.tmp"
+
+
+def _filesystem_class(protocol: str) -> Any:
+    from fsspec import get_filesystem_class
+
+    return get_filesystem_class(protocol)
+
+
+def _is_one_of(fs: Any, protocols: set[str]) -> bool:
+    return not protocols.isdisjoint([fs.protocol] if isinstance(fs.protocol, str) else fs.protocol)
+
+
+def _walk(fs: Any, folder: str, start: str) -> Iterator[tuple[str, Any]]:
+    """The files below a folder. fsspec's own walk takes one that fails to list for empty."""
+    try:
+        entries = fs.ls(folder, detail=True)
+    except FileNotFoundError:
+        if fs.exists(folder):
+            raise
+        return
+    for info in sorted(entries, key=lambda info: info["name"]):
+        path = info["name"].rstrip("/")
+        if info["type"] != "directory":
+            yield path, info
+        elif path != folder.rstrip("/") and (path.startswith(start) or start.startswith(path)):
+            yield from _walk(fs, path, start)
 
 
 def stat_of(info: Mapping[str, Any]) -> Stat:

@@ -1,7 +1,8 @@
 """The right to change a job, held by one run at a time.
 
 On local disk it is a file lock, which the system frees when its holder dies. Elsewhere it is a key
-that is written conditionally, renewed, and taken over once it expires.
+that is written conditionally, renewed, and taken over once it has not been renewed for a while.
+That while is measured on one clock, the store's or else the observer's, since hosts' clocks differ.
 """
 
 import fcntl
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from prefect_chunks.storage.errors import LeaseLostError, StorageError
+from prefect_chunks.storage.errors import LeaseLostError, StorageError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat
 from prefect_chunks.storage.sealed import seal
 from prefect_chunks.storage.versions import fence, read_cache
@@ -28,6 +29,12 @@ LEASE = "_versions/lease"
 class _Claim(msgspec.Struct):
     token: str
     expires: float
+    """By its holder's clock, so to others it only marks each renewal. 0 once it is released."""
+    seconds: float = 60
+    """How long it lasts without being renewed."""
+
+
+_first_seen: dict[str, tuple[_Claim, float]] = {}
 
 
 def _seconds() -> float:
@@ -56,14 +63,28 @@ def _witness(token: str) -> Path:
     return Path(tempfile.gettempdir(), f"prefect-chunks-{token}.lock")
 
 
+def _has_died(claim: _Claim) -> bool:
+    return _is_locked(_witness(claim.token)) is False
+
+
+def _is_live(folder: Folder, claim: _Claim) -> bool:
+    if not claim.expires or _has_died(claim):
+        return False
+    age = folder.age(LEASE)
+    if age is None:
+        if folder.url not in _first_seen or _first_seen[folder.url][0] != claim:
+            _first_seen[folder.url] = claim, time.monotonic()
+        age = time.monotonic() - _first_seen[folder.url][1]
+    return age < claim.seconds
+
+
 def holder(folder: Folder) -> str | None:
     """The token of the run that holds the job's lease."""
     if folder.is_local:
         path = Path(folder.path(LEASE))
         return path.read_text() if _is_locked(path) else None
     claim = read_cache(folder, LEASE, _Claim)
-    live = claim and claim.expires > time.time() and _is_locked(_witness(claim.token)) is not False
-    return claim.token if claim and live else None
+    return claim.token if claim and _is_live(folder, claim) else None
 
 
 class Lease:
@@ -84,8 +105,8 @@ class Lease:
         return path
 
     def take(self) -> bool:
-        if taken := _lock(self._descriptor):
-            with self.folder.attempt("write", LEASE):
+        with self.folder.attempt("lock", LEASE):
+            if taken := _lock(self._descriptor):
                 os.pwrite(self._descriptor, self.token.encode(), 0)
         return taken
 
@@ -96,7 +117,8 @@ class Lease:
         """Prove to storage that the lease is still ours, before a commit or a delete."""
 
     def release(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # Also for children that inherited it.
+        with suppress(OSError):  # A mount without locks, which `take` has reported.
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # Also for children that inherited it.
         os.close(self._descriptor)
 
 
@@ -111,31 +133,49 @@ class _RemoteLease(Lease):
     def _lock_file(self) -> Path:
         return _witness(self.token)
 
-    def _write(self, expires: float) -> bool:
-        self._stat = self.folder.swap(LEASE, seal(_Claim(self.token, expires)), self._stat)
+    def _claim(self, expires: float) -> bytes:
+        return seal(_Claim(self.token, expires, _seconds()))
+
+    def _write(self, expires: float, expected: Stat | None) -> bool:
+        self._stat = self.folder.swap(LEASE, self._claim(expires), expected)
         self.expires = expires if self._stat else 0
         return self._stat is not None
 
-    def take(self) -> bool:
+    def _read(self) -> tuple[Stat | None, _Claim | None]:
         seen = self.folder.stat(LEASE)
-        claim = read_cache(self.folder, LEASE, _Claim) if seen else None
-        died = claim and _is_locked(_witness(claim.token)) is False
-        if claim and claim.expires > time.time() and not died:
+        return seen, read_cache(self.folder, LEASE, _Claim) if seen else None
+
+    def _rewrite(self, expires: float) -> bool:
+        """Replace our own claim, expired or not, unless another run has taken its place."""
+        if self._stat and self._stat.stamp and self._write(expires, self._stat):
+            return True
+        # A renewal may have landed although its reply was lost in an outage.
+        seen, claim = self._read()
+        if not claim or claim.token != self.token:
+            self._stat, self.expires = None, 0
             return False
-        self._stat = seen
-        if not self._write(time.time() + _seconds()):
+        return self._write(expires, seen)
+
+    def take(self) -> bool:
+        seen, claim = self._read()
+        if claim and _is_live(self.folder, claim):
             return False
-        if claim and died:
+        if not self._write(time.time() + _seconds(), seen):
+            return False
+        if claim and _has_died(claim):
             _witness(claim.token).unlink(missing_ok=True)
         elif claim and claim.expires:
             fence(self.folder)  # Its holder may only be paused, one step before its commit.
+        # Learn now, before any call is paid for, whether the store can renew and commit safely.
+        self.confirm()
+        self.folder.check_swaps(LEASE, self._claim(self.expires))
         threading.Thread(target=self._renew, daemon=True).start()
         return True
 
     def _renew(self) -> None:
         with suppress(LeaseLostError):
             while not self._released.wait(_seconds() / 4):
-                with suppress(StorageError):  # There are three more chances before it expires.
+                with suppress(StorageError, UsageError):  # `check` tries again when it expires.
                     self.confirm()
 
     def check(self) -> None:
@@ -144,7 +184,7 @@ class _RemoteLease(Lease):
 
     def confirm(self) -> None:
         with self._writing:
-            if not (self._stat and self._write(time.time() + _seconds())):
+            if self._released.is_set() or not self._rewrite(time.time() + _seconds()):
                 raise LeaseLostError(
                     f"Another run took over {self.folder} while this one was paused or cut off. "
                     "This run has stopped without changing the output, and that one has its work."
@@ -152,9 +192,10 @@ class _RemoteLease(Lease):
 
     def release(self) -> None:
         self._released.set()
-        with self._writing, suppress(StorageError):  # Then the unlocked witness speaks for us.
+        # If this fails, the unlocked witness speaks for us.
+        with self._writing, suppress(StorageError, UsageError):
             if self._stat:
-                self._write(0)
+                self._rewrite(0)
             self._stat = None
             _witness(self.token).unlink(missing_ok=True)
         super().release()

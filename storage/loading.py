@@ -1,21 +1,26 @@
 """Opening stored rows as a `datasets.Dataset`."""
 
 import atexit
+import copyreg
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.parts import inspect_part
+from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import STAMPS, File, job_folder, read_cache, read_manifest
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+_LINK = ".prefect-chunks-link"
 
 
 def load(
@@ -72,12 +77,34 @@ def temporary_folder() -> Folder:
     return open_folder(path)
 
 
+def _mapped(path: str, replays: Any = None) -> Any:
+    """A file as a table of `datasets`, read through a link in the temporary folder.
+
+    `datasets` writes the results of `map`, `filter` and `sort` beside the path that it read, which
+    must not be in the job's folder.
+    """
+    from datasets.table import MemoryMappedTable
+
+    link = temporary_folder().path(digest(os.fsencode(path)) + _LINK)
+    with suppress(FileExistsError):
+        os.symlink(path, link)
+    copyreg.pickle(MemoryMappedTable, _reduce)
+    return MemoryMappedTable.from_file(link, replays)
+
+
+def _reduce(table: Any) -> Any:
+    """Pickle a table by its file and not by our link, which other hosts and later processes lack."""
+    if table.path.endswith(_LINK):
+        return _mapped, (os.readlink(table.path), table.replays)
+    return table.__reduce_ex__(2)
+
+
 def open_dataset(paths: Sequence[str], fingerprint: str) -> "Dataset":
     """Local Arrow streams of one schema as a memory-mapped dataset."""
     from datasets import Dataset
-    from datasets.table import MemoryMappedTable, concat_tables
+    from datasets.table import concat_tables
 
-    table = concat_tables([MemoryMappedTable.from_file(path) for path in paths])
+    table = concat_tables([_mapped(path) for path in paths])
     dataset = Dataset(table, fingerprint=fingerprint)
     _decode_json_exactly(dataset.info.features)
     return dataset

@@ -1,14 +1,14 @@
 """Local disk: a file is synced under a temporary name, then renamed, then its folder is synced."""
 
+import errno
 import os
 import re
-import secrets
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from prefect_chunks.storage.folder import Folder, Stat
+from prefect_chunks.storage.folder import Folder, Stat, temporary_name
 
 
 def final_name(name: str) -> str:
@@ -61,7 +61,7 @@ class LocalFolder(Folder):
     def writing(self, name: str) -> Iterator[BinaryIO]:
         """A file that takes this name only if the block ends without an exception."""
         path = self.path(name)
-        temporary = f"{path}.{secrets.token_hex(4)}.tmp"
+        temporary = temporary_name(path)
         try:
             with self.attempt("write", name):
                 _make_folder(os.path.dirname(path))
@@ -111,8 +111,13 @@ def _make_folder(path: str) -> None:
 
 
 def sync_folder(folder: str) -> None:
+    """Sync a folder, where its mount can: some SMB and FUSE mounts sync only files."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        unsupported = error.errno in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+        if not (unsupported and os.path.isdir(folder)):
+            raise
     finally:
         os.close(descriptor)

@@ -1,27 +1,49 @@
-"""S3: one request an operation, each with a deadline.
+"""S3: one request an operation, repeated through an outage as s3_client.py describes.
 
 s3fs's conveniences are avoided on purpose. They expand patterns, cache listings, take a failure
 for absence, swallow refused deletes, and commit a file whose writer raised.
 """
 
 import io
+import os
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import partial
 from itertools import chain
 from typing import Any
 
-from prefect_chunks.storage.errors import StorageError
+from prefect_chunks.storage.errors import StorageError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat
+from prefect_chunks.storage.s3_client import Endpoint, code_of, status_of, with_role
 
 _SLOWEST_BYTES_PER_SECOND = 256 << 10
 _UPLOAD_PART = 64 << 20
 _READ_BLOCK = 16 << 20
+_CONDITIONS = "PREFECT_CHUNKS_CONDITIONAL_WRITES"
+_endpoints: dict[tuple[str | None, str], Endpoint] = defaultdict(Endpoint)
 
 
 class S3Folder(Folder):
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        """A worker that starts during an outage has to know that the address is right."""
+        return vars(self), self._endpoint.answered
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        vars(self).update(state[0])
+        self._endpoint.answered |= state[1]
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        client = self.options.get("client_kwargs") or {}
+        url = self.options.get("endpoint_url") or client.get("endpoint_url")
+        return _endpoints[url, self._address("")["Bucket"]]
+
     def _filesystem_options(self) -> dict[str, Any]:
         config = {"max_pool_connections": 32, **self.options.get("config_kwargs", {})}
-        return {**super()._filesystem_options(), "config_kwargs": config}
+        return with_role({**super()._filesystem_options(), "config_kwargs": config})
 
     def _deadline(self, size: int) -> float:
         patience = self.options.get("config_kwargs", {}).get("read_timeout", 15)
@@ -31,44 +53,89 @@ class S3Folder(Folder):
         bucket, _, key = self.path(name).removeprefix("s3://").partition("/")
         return {"Bucket": bucket, "Key": key}
 
-    def _call(self, method: str, size: int = 0, **arguments: Any) -> Any:
+    def _request(self, method: str, size: int = 0, **arguments: Any) -> Any:
+        """One try. The deadline allows for sending `size` bytes, and ends with the reply's head."""
+        from fsspec.asyn import sync
+
         fs, _ = self.locate("")
-        return fs.call_s3(method, timeout=self._deadline(size), **arguments)
+        reply = fs.call_s3(method, timeout=self._deadline(size), **arguments)
+        if body := reply.get("Body"):  # However long it is, it fails only on silence.
+            reply["Body"] = sync(fs.loop, _download, body)
+        return reply
+
+    def _call(self, method: str, size: int = 0, **arguments: Any) -> Any:
+        return self._endpoint.patiently(partial(self._request, method, size, **arguments))
 
     def list(self, start: str = "") -> dict[str, Stat]:
         bucket, key = self._address("").values()
         prefix = key + "/" if key else ""
+        # S3 Express lists only prefixes that end in a slash.
+        asked = prefix + (start[: start.rfind("/") + 1] if bucket.endswith("--x-s3") else start)
         found: dict[str, Stat] = {}
         page: dict[str, Any] = {}
         while True:
             with self.attempt("list", ""):
-                reply = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix + start, **page)
+                reply = self._call("list_objects_v2", Bucket=bucket, Prefix=asked, **page)
             for item in reply.get("Contents", []):
-                if not item["Key"].endswith("/"):
+                if item["Key"].startswith(prefix + start) and not item["Key"].endswith("/"):
                     found[item["Key"][len(prefix) :]] = Stat(item["Size"], item["ETag"])
             if not reply.get("IsTruncated"):
                 return found
             page = {"ContinuationToken": reply["NextContinuationToken"]}
 
+    def _get(self, method: str, name: str, **arguments: Any) -> Any:
+        """A HEAD or a GET, which raises `FileNotFoundError` only if there is no such file."""
+        try:
+            return self._call(method, **self._address(name), **arguments)
+        except OSError as error:
+            if code_of(error) == "NoSuchBucket":
+                raise OSError(str(error)) from None
+            if status_of(error) == 403 and self._is_no_file(name):
+                raise FileNotFoundError from None
+            raise
+
+    def _is_no_file(self, name: str) -> bool:
+        """Whether a listing shows that a forbidden key is absent, or the name of a folder.
+
+        A policy for `data/*` forbids asking for the key `data`, and may forbid absent keys too.
+        """
+        bucket, key = self._address(name).values()
+
+        def first(prefix: str) -> str | None:
+            reply = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+            return next((item["Key"] for item in reply.get("Contents", [])), None)
+
+        with suppress(OSError):
+            return first(key) != key
+        with suppress(OSError):
+            return first(key + "/") is not None
+        return False
+
     def stat(self, name: str) -> Stat | None:
         with suppress(FileNotFoundError), self.attempt("read", name):
-            reply = self._call("head_object", **self._address(name))
+            reply = self._get("head_object", name)
             return Stat(reply["ContentLength"], reply["ETag"])
+        return None
+
+    def age(self, name: str) -> float | None:
+        with suppress(FileNotFoundError), self.attempt("read", name):
+            reply = self._get("head_object", name)
+            if now := reply["ResponseMetadata"]["HTTPHeaders"].get("date"):
+                # Both times are in whole seconds, so the difference may be one too many.
+                age: float = (parsedate_to_datetime(now) - reply["LastModified"]).total_seconds()
+                return min(age - 1, time.monotonic() - self._endpoint.failed_at)
         return None
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         if end is not None and end <= start:
             return b""
-        fs, path = self.locate(name)
-        deadline = self._deadline(_READ_BLOCK if end is None else end - start)
+        wanted = f"bytes={start}-{'' if end is None else end - 1}"
         with self.attempt("read", name):
             try:
-                return bytes(fs.cat_file(path, start=start, end=end, timeout=deadline))
+                return bytes(self._get("get_object", name, Range=wanted)["Body"])
             except OSError as error:
-                if _code(error) == "InvalidRange":  # The range starts past the end.
+                if code_of(error) == "InvalidRange":  # The range starts past the end.
                     return b""
-                if _code(error) == "NoSuchBucket":
-                    raise OSError(str(error)) from None
                 raise
 
     def open(self, name: str) -> Any:
@@ -100,33 +167,61 @@ class S3Folder(Folder):
             self._call("complete_multipart_upload", _UPLOAD_PART, MultipartUpload=whole, **address)
         except BaseException:
             with suppress(Exception):
-                self._call("abort_multipart_upload", **address)
+                self._request("abort_multipart_upload", **address)
             raise
 
     def swap(self, name: str, data: bytes, expected: Stat | None) -> Stat | None:
-        condition: dict[str, Any] = (
-            {"IfMatch": expected.stamp} if expected else {"IfNoneMatch": "*"}
-        )
+        if not _uses_conditions():
+            return super().swap(name, data, expected)
         failure: StorageError | None = None
+        was_bare = self._endpoint.bare_etags
         try:
-            with self.attempt("write", name):
-                try:
-                    reply = self._call("put_object", Body=data, **self._address(name), **condition)
-                    return Stat(len(data), reply["ETag"])
-                except OSError as error:
-                    lost = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
-                    if _code(error) not in lost:
-                        raise
+            if written := self._put_if(name, data, expected):
+                return written
         except StorageError as error:
             failure = error
-        # A write whose reply was lost fails, or is refused on retry, although it landed.
         found = self.stat(name)
+        if expected and found == expected and not failure:  # It refused a condition that holds.
+            if was_bare:
+                self._endpoint.bare_etags = False
+                raise self._unsafe("refuses conditional writes whose condition holds")
+            self._endpoint.bare_etags = True
+            return self.swap(name, data, expected)
+        # A write whose reply was lost fails, or is refused on retry, although it landed.
         with suppress(FileNotFoundError):
             if found and self.read(name) == data:
                 return found
         if failure:
             raise failure
         return None
+
+    def _put_if(self, name: str, data: bytes, expected: Stat | None) -> Stat | None:
+        request = {"Body": data, **self._address(name)}
+        if expected is None:
+            request["IfNoneMatch"] = "*"
+        else:
+            request["IfMatch"] = expected.stamp.strip('"' if self._endpoint.bare_etags else "")
+        with self.attempt("write", name):
+            try:
+                return Stat(len(data), self._call("put_object", **request)["ETag"])
+            except OSError as error:
+                if status_of(error) == 501:
+                    raise self._unsafe("does not support conditional writes") from None
+                if status_of(error) == 412 or code_of(error) == "NoSuchKey":
+                    return None
+                raise
+
+    def check_swaps(self, name: str, data: bytes) -> None:
+        stale = Stat(0, f'"{"0" * 32}"')
+        if _uses_conditions() and any(self._put_if(name, data, wrong) for wrong in (None, stale)):
+            raise self._unsafe("ignores the condition of a conditional write")
+
+    def _unsafe(self, fault: str) -> UsageError:
+        return UsageError(
+            f"The store of {self} {fault}, so two runs could overwrite each other there. What is "
+            "stored is safe. Put the output on another store or, if only one run of this job ever "
+            f"starts at a time, set {_CONDITIONS}=0."
+        )
 
     def copy(self, origin: Folder, origin_name: str, name: str) -> None:
         if isinstance(origin, S3Folder) and origin.options == self.options:
@@ -193,6 +288,12 @@ def _blocks(data: Iterable[Any]) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def _code(error: OSError) -> str | None:
-    code: str | None = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-    return code
+async def _download(body: Any) -> Any:
+    try:
+        return await body.read()
+    finally:
+        body.close()
+
+
+def _uses_conditions() -> bool:
+    return os.environ.get(_CONDITIONS) != "0"

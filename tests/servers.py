@@ -21,6 +21,7 @@ def isolated_environment(prefect_home):
         "PREFECT_PROFILES_PATH": os.path.join(prefect_home, "profiles.toml"),
         "PREFECT_API_URL": "",
         "PREFECT_CHUNKS_CACHE": os.path.join(prefect_home, "loader-cache"),
+        "PREFECT_CHUNKS_OUTAGE_SECONDS": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -89,6 +90,47 @@ def s3(folder):
         )
     with server:
         yield url
+
+
+_SFTP_SERVER = """
+import asyncio, os, sys, asyncssh
+
+class Login(asyncssh.SSHServer):
+    def password_auth_supported(self):
+        return True
+
+    def validate_password(self, *login):
+        return list(login) == sys.argv[3:]
+
+class Files(asyncssh.SFTPServer):
+    def scandir(self, path):
+        if os.path.exists(self.map_path(path + b"/.unlistable")):
+            raise asyncssh.SFTPPermissionDenied("Permission denied")
+        return super().scandir(path)
+
+async def serve():
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    files = lambda channel: Files(channel, chroot=sys.argv[1])
+    await asyncssh.listen(
+        "127.0.0.1", int(sys.argv[2]), server_factory=Login, server_host_keys=[key],
+        sftp_factory=files, gss_host=None,
+    )
+    print("listening", flush=True)
+    await asyncio.Event().wait()
+
+asyncio.run(serve())
+"""
+SFTP_LOGIN = {"username": KEY, "password": SECRET, "allow_agent": False, "look_for_keys": False}
+
+
+@contextmanager
+def sftp(folder):
+    """Serves a folder, to `SFTP_LOGIN`. A subfolder with a file `.unlistable` refuses listings."""
+    port = free_port()
+    command = [sys.executable, "-c", _SFTP_SERVER, folder, port, KEY, SECRET]
+    with process(command, stdout=subprocess.PIPE) as child, child.stdout:
+        assert child.stdout.readline() == b"listening\n"
+        yield f"sftp://127.0.0.1:{port}"
 
 
 def is_minio():

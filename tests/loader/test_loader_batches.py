@@ -79,6 +79,36 @@ def test_rows_are_found_among_very_many_chunks_of_unequal_size():
     assert np.array_equal(Rows([table], table.schema).take(wanted)[0], wanted)
 
 
+SHAPES = [
+    [(2, 1), (2, 3), (2, 0), (2, 3)],
+    [(1, 2), (3, 2), (2, 2)],
+    [(1, 4), (3, 2), (2, 2)],
+    [(2, 5, 3), (4, 1, 3), (1, 1, 3)],
+    [(3, 2, 5), (3, 4, 1), (3, 1, 1)],
+    [(1, 2, 3, 4), (4, 3, 2, 1), (2, 2, 2, 2)],
+]
+
+
+@pytest.mark.parametrize("shapes", SHAPES)
+@pytest.mark.parametrize("kind", ["float32", "bool"])
+@pytest.mark.parametrize("form", ["numpy", "pandas", pytest.param("torch", marks=pytest.mark.slow)])
+def test_arrays_of_unequal_shapes_come_as_arrays(shapes, kind, form):
+    arrays = [np.random.default_rng(0).integers(0, 3, shape).astype(kind) for shape in shapes * 5]
+    rows = [{"id": id, "x": array} for id, array in enumerate(arrays)]
+    batches = list(Loader(rows, 2, shuffle=True, batch_format=form))
+    assert sum(len(batch["x"]) for batch in batches) == len(rows)
+    for batch in batches:
+        for id, row in zip(batch["id"], batch["x"], strict=True):
+            assert type(row).__name__ == ("Tensor" if form == "torch" else "ndarray")
+            np.testing.assert_array_equal(row, arrays[id], strict=True)
+
+
+@pytest.mark.parametrize("odd", [[[[1], [2, 3]]], [[[1]], [[2, 3]]], [[[1]], [[2], [3]]], [[None]]])
+def test_one_row_that_no_array_can_hold_keeps_the_whole_column_as_lists(odd):
+    values = [[[[1, 2]]], [[[3], [4]]], odd]
+    assert [batch["x"] for batch in Loader(pa.table({"x": values}), 1)] == [[v] for v in values]
+
+
 def test_long_rows_come_whole():
     values = np.random.default_rng(0).random((5, 10_000))
     table = pa.table({"id": range(5), "x": list(values)})

@@ -25,7 +25,7 @@ def seen(monkeypatch):
     """By protocol, the options that its filesystem was opened with."""
     found = defaultdict(dict)
 
-    def locate(self, name):
+    def locate(self, name, reading=False):
         protocol, _, path = self.path(name).partition("://")
         found[protocol].update(self.options)
         return MemoryFileSystem(), f"/{protocol}/{path}"

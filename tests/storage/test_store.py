@@ -1,9 +1,11 @@
-"""One conformance suite for `CheckpointStore`, on local disk, in memory and on S3."""
+"""One conformance suite for `CheckpointStore`, on local disk, in memory, on S3 and over SFTP."""
 
 import socket
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
+import fsspec
 import pytest
 import servers
 from datasets import Dataset
@@ -12,10 +14,20 @@ from proxy import proxy
 from prefect_chunks import CheckpointStore, ChunksError
 from prefect_chunks.storage.errors import NewerFormatError, SchemaConflictError, StorageError
 from prefect_chunks.storage.folder import open_folder
+from prefect_chunks.storage.sealed import FORMAT
 
 
-@pytest.fixture(params=["disk", "memory", "s3"])
-def root(request, tmp_path):
+@pytest.fixture(scope="module")
+def sftp_server(tmp_path_factory):
+    with servers.sftp(tmp_path_factory.mktemp("sftp")) as url:
+        yield url
+
+
+@pytest.fixture(params=["disk", "memory", "s3", "sftp"])
+def root(request, tmp_path, monkeypatch):
+    if request.param == "sftp":
+        monkeypatch.setitem(fsspec.config.conf, "sftp", servers.SFTP_LOGIN)
+        return f"{request.getfixturevalue('sftp_server')}/{uuid.uuid4().hex}"
     if request.param == "s3":
         return request.getfixturevalue("bucket")
     return f"memory://{uuid.uuid4().hex}" if request.param == "memory" else str(tmp_path)
@@ -93,6 +105,23 @@ def test_a_write_that_raises_leaves_the_previous_file(root):
     assert (list(folder.list()), folder.read("file")) == (["file"], b"old")
 
 
+def test_a_reader_never_sees_a_file_in_part(root):
+    folder, contents = open_folder(root), [bytes([n]) * 100_000 for n in range(8)]
+    folder.write("file", contents[:1])
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(lambda: [folder.write("file", [one]) for one in contents])
+        while not writing.done():
+            assert folder.read("file") in contents
+    assert (len(writing.result()), folder.read("file")) == (8, contents[-1])
+
+
+def test_a_listing_is_fresh_and_takes_the_start_of_a_name(root):
+    folder, names = open_folder(root), ["a/b/c/1", "a/b/c/2", "a/b/d/3", "ab", "b/a"]
+    assert folder.list() == {}
+    folder.each(lambda name: folder.write(name, [b"x"]), names)
+    assert (sorted(folder.list()), sorted(folder.list("a"))) == (names, names[:4])
+
+
 def test_only_one_of_two_writers_swaps(root):
     folder = open_folder(root)
     first = folder.swap("file", b"one", None)
@@ -104,7 +133,8 @@ def test_only_one_of_two_writers_swaps(root):
 
 def test_a_newer_format_is_refused(store):
     store.save(chunk(1), 0)
-    newer = store.folder.read("checkpoint-0.arrow").replace(b'"format":1', b'"format":2')
+    stored = store.folder.read("checkpoint-0.arrow")
+    newer = stored.replace(b'"format":%d' % FORMAT, b'"format":%d' % (FORMAT + 1))
     store.folder.write("checkpoint-0.arrow", [newer])
     with pytest.raises(NewerFormatError, match="Upgrade"):
         store.list()
@@ -152,9 +182,12 @@ def test_collecting_widens_types_and_names_a_conflict(store):
         store.collect()
 
 
-def test_folders_from_save_to_disk_count_only_when_whole(store):
+def test_folders_from_save_to_disk_count_only_when_whole(store, tmp_path):
+    saved = open_folder(tmp_path / "saved")
     for id in range(3):
-        chunk(id, id).save_to_disk(store.folder.path(f"checkpoint-{id}"))
+        chunk(id, id).save_to_disk(saved.path(f"checkpoint-{id}"))
+    for name in saved.list():
+        store.folder.write(name, saved.stream(name))
     store.folder.delete(["checkpoint-1/state.json"])
     data = "checkpoint-2/data-00000-of-00001.arrow"
     store.folder.write(data, [store.folder.read(data)[:-8]])
