@@ -48,7 +48,7 @@ class Block:
         if not isinstance(self.held, str):
             return self.held if isinstance(self.held, pa.Table) else as_table(self.held)
         try:
-            return mapped.open_stream(self.held).read_all()
+            return mapped.read_table(self.held)
         except FileNotFoundError:
             raise NotPublishedError(
                 f"{self.held} was deleted after the loader opened {self.label}, and this process "

@@ -16,9 +16,16 @@ from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import STATE
 
 
-def open_stream(path: str) -> pa.RecordBatchStreamReader:
+def _map(path: str) -> pa.Buffer:
     with pa.memory_map(path) as file:
-        data = file.read_buffer()
+        return file.read_buffer()
+
+
+def read_table(path: str) -> pa.Table:
+    return _reader(_map(path)).read_all()
+
+
+def _reader(data: pa.Buffer) -> pa.RecordBatchStreamReader:
     read_schema(pa.ipc.read_message(data).serialize().to_pybytes())  # Registers its types.
     return pa.ipc.open_stream(data)
 
@@ -39,7 +46,7 @@ class SavedFile:
     def table(self) -> pa.Table:
         if not os.path.exists(self.path) or self.at(self.path) != self:
             raise self._changed()
-        return typed(open_stream(self.path).read_all())
+        return typed(read_table(self.path))
 
     def require_unchanged(self) -> None:
         """Deleting or replacing a file leaves its mapping as it was. Writing into it does not."""
@@ -60,14 +67,18 @@ def saved_file(source: Input) -> SavedFile | None:
     folder = source.folder
     if not (folder and folder.is_local) or source.format != "arrow" or source.compression:
         return None
+    if getattr(source, "partitions", ()):  # Columns that the file itself lacks.
+        return None
     if not folder.stat(os.path.join(os.path.dirname(source.name), STATE)):
         return None
     file = SavedFile.at(folder.path(source.name))
     with suppress(pa.ArrowException, OSError, EOFError, StopIteration):  # Converting says why.
-        first = pa.table(next(open_stream(file.path)))
+        data = _map(file.path)
+        first = pa.table(next(_reader(data)))
         buffers = [b for column in first.columns for b in column.chunk(0).buffers() if b]
-        decompressed = any(buffer.is_mutable for buffer in buffers)
-        if not decompressed and typed(first.slice(0, 0)).schema == first.schema:
+        decompressed = any(not 0 <= b.address - data.address < data.size for b in buffers)
+        converted = typed(first.slice(0, 0)).schema != first.schema or first.schema.pandas_metadata
+        if not (decompressed or converted):
             return file
     return None
 

@@ -106,7 +106,7 @@ class S3Folder(Folder):
             return next((item["Key"] for item in reply.get("Contents", [])), None)
 
         with suppress(OSError):
-            return first(key) != key
+            return bool(first(key) != key)
         with suppress(OSError):
             return first(key + "/") is not None
         return False
