@@ -1,19 +1,21 @@
 """`datasets.map` for jobs too long or too costly to run twice.
 
-Names load on first use, so that workers, the loader and most commands never import Prefect.
+Names load on first use, so that only a program that uses `map_chunks` or `checkpointed` imports Prefect.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prefect_chunks.engine.collector import without_collections
-
 if TYPE_CHECKING:
     from prefect_chunks.deployments.serving import map_chunks as map_chunks
-    from prefect_chunks.engine.forecast import plan as plan
+    from prefect_chunks.direct import map_direct as map_direct
+    from prefect_chunks.engine.corrections import accept as accept
+    from prefect_chunks.engine.corrections import redo as redo
+    from prefect_chunks.engine.dry_run import plan as plan
+    from prefect_chunks.engine.execution.spending import spend as spend
     from prefect_chunks.engine.result import Result as Result
     from prefect_chunks.engine.result import load_errors as load_errors
+    from prefect_chunks.engine.steps.definition import step as step
     from prefect_chunks.loader.loader import Loader as Loader
     from prefect_chunks.storage.errors import ChunksError as ChunksError
     from prefect_chunks.storage.loading import load as load
@@ -28,27 +30,23 @@ _HOMES = {
     "Loader": "loader.loader",
     "Result": "engine.result",
     "StepCheckpoints": "storage.steps",
+    "accept": "engine.corrections",
     "checkpointed": "tasks.checkpointed",
     "load": "storage.loading",
     "load_errors": "engine.result",
     "map_chunks": "deployments.serving",
-    "plan": "engine.forecast",
+    "map_direct": "direct",
+    "plan": "engine.dry_run",
+    "redo": "engine.corrections",
+    "spend": "engine.execution.spending",
     "status": "storage.status",
+    "step": "engine.steps.definition",
 }
 __all__ = list(_HOMES)
-
-
-def _load(name: str) -> Any:
-    with without_collections():
-        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "map_chunks" and "prefect" not in sys.modules:
-        from prefect_chunks.standin import StandIn
-
-        return StandIn(lambda: _load(name))
-    return _load(name)
+    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value

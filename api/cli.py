@@ -18,6 +18,8 @@ _COMMANDS = {
     "plan": "Say what a run would reuse and compute, and why. Nothing is called or stored.",
     "status": "Say what is published, and how far the latest run has come.",
     "show": "Print a dataset's schema and first rows, or the rows that were set aside.",
+    "accept": "Have the next run keep a step's results although its code has changed.",
+    "redo": "Discard a step's results for some rows, so that the next run calls for them.",
     "versions": "List the kept versions.",
     "rollback": "Publish a kept version again, as a new version.",
     "export": "Write a version as Parquet, JSON Lines or CSV.",
@@ -69,7 +71,9 @@ def _add_options(parser: argparse.ArgumentParser, names: Sequence[str] = ()) -> 
         else:
             kind: Any = inner[0] if inner else option.type
             how = {"type": kind, "metavar": "TEXT" if kind is str else "N"}
-        default = f" Default: {option.default}." if type(option.default) in (int, str) else ""
+        default = (
+            f" Default: {option.default}." if type(option.default) in (int, float, str) else ""
+        )
         flag, text = "--" + option.name.replace("_", "-"), option.metadata["help"] + default
         parser.add_argument(flag, help=text, default=argparse.SUPPRESS, **how)
 
@@ -92,6 +96,17 @@ def _parser() -> argparse.ArgumentParser:
         if name != "serve":
             command.add_argument("--json", action="store_true", help="Print JSON.")
 
+    made["run"].add_argument("--direct", action="store_true", help="Run without Prefect.")
+    for name in ("accept", "redo"):
+        made[name].add_argument("--step", metavar="NAME", help="Needed if several could be meant.")
+    made["redo"].add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="COLUMN=VALUE, or a function of a row as module:name. If repeated, all must hold.",
+    )
+    made["redo"].add_argument("--errors", action="store_true", help="The rows that were set aside.")
     schedule = made["serve"].add_mutually_exclusive_group()
     schedule.add_argument("--cron", help="A schedule such as '0 2 * * *', in UTC.")
     schedule.add_argument("--interval", type=float, metavar="SECONDS", help="Time between runs.")
@@ -121,6 +136,9 @@ def _parser() -> argparse.ArgumentParser:
         "--unpublished",
         action="store_true",
         help="Also remove finished work that is not published.",
+    )
+    made["clean"].add_argument(
+        "--results", action="store_true", help="Also remove the results that no kept version uses."
     )
     return parser
 

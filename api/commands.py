@@ -1,8 +1,9 @@
 """What each command does. A function returns the exit code, or None for success."""
 
-import gc
+import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, fields
 from itertools import islice
@@ -11,13 +12,13 @@ from typing import Any
 import msgspec
 
 from prefect_chunks.display import print_fields, print_json, print_rows, print_table
-from prefect_chunks.engine.collector import without_collections
 from prefect_chunks.engine.options import Options
-from prefect_chunks.storage.cleanup import find_garbage, remove
+from prefect_chunks.storage.cleanup import find_garbage, keep_results_of, remove
 from prefect_chunks.storage.columns.tables import conform, to_rows
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import open_job
+from prefect_chunks.storage.kept import kept_files
 from prefect_chunks.storage.publish import roll_back
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
@@ -48,6 +49,11 @@ def _folder(arguments: Namespace) -> Folder:
     return job_folder(arguments.output, _options(arguments).storage_options)
 
 
+def _access(arguments: Namespace) -> dict[str, Any]:
+    options = _options(arguments)
+    return {"storage_options": options.storage_options, "checkpoints": options.checkpoints}
+
+
 def _print(arguments: Namespace, values: dict[str, Any]) -> None:
     (print_json if arguments.json else print_fields)(values)
 
@@ -57,17 +63,18 @@ def _say(message: str) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from prefect_chunks.engine.headstart import head_start
+    if arguments.direct:
+        from prefect_chunks.direct import map_direct
 
-    with head_start(_job_arguments(arguments), scan=True):
-        with without_collections():
-            from prefect_chunks.deployments.serving import map_chunks
-            from prefect_chunks.flows.quiet import plain_console
+        result = map_direct(**_job_arguments(arguments))
+    else:
+        from prefect_chunks.deployments.serving import map_chunks
+        from prefect_chunks.flows.quiet import plain_console
 
-        gc.freeze()  # Or Python would take these libraries apart at exit, for half a second.
         plain_console()
         result = map_chunks(**_job_arguments(arguments))
     values = {f.name: getattr(result, f.name) for f in fields(result) if f.repr}
+    values["steps"] = {name: asdict(counts) for name, counts in result.steps.items()}
     if result.version is None:
         values["trial"] = result.load().select(range(min(result.rows, 100))).to_list()
     if arguments.json:
@@ -84,21 +91,67 @@ def serve(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
-    from prefect_chunks.engine.forecast import plan as forecast
+    from prefect_chunks.engine.dry_run import plan as dry_run
 
     options: dict[str, Any] = vars(_options(arguments)) | {
         "credentials": None,
         "source_credentials": None,
     }
-    _print(arguments, asdict(forecast(**_job_arguments(arguments) | options)))
+    found = asdict(dry_run(**_job_arguments(arguments) | options))
+    if arguments.json:
+        return print_json(found)
+    steps, exact = found.pop("steps"), found.pop("exact")
+    print_fields(found)
+    if len(steps) > 1:
+        print()
+        rows = (
+            [name, f"{own['calls']:,}", f"{own['calls_reused']:,}"] for name, own in steps.items()
+        )
+        print_table(["step", "calls", "calls reused"], rows)
+    if not exact:
+        print("After the first step with calls to make, the counts are estimates.")
+
+
+def accept(arguments: Namespace) -> None:
+    from prefect_chunks.engine import corrections
+
+    corrections.accept(arguments.output, arguments.step, **_access(arguments))
+    if arguments.json:
+        return print_json({"step": arguments.step})
+    print(
+        f"The next run keeps the latest results of {arguments.step or 'the step that has changed'}."
+    )
+
+
+def redo(arguments: Namespace) -> None:
+    from prefect_chunks.engine import corrections
+
+    conditions = list(map(_condition, arguments.where))
+    where = (lambda row: all(holds(row) for holds in conditions)) if conditions else None
+    chosen = {"errors": arguments.errors, "step": arguments.step}
+    count = corrections.redo(arguments.output, where, **chosen, **_access(arguments))
+    if arguments.json:
+        return print_json({"discarded": count})
+    print(f"Discarded {count:,} results. The next run calls for them.")
+
+
+def _condition(text: str) -> Callable[[dict[str, Any]], Any]:
+    from prefect_chunks.engine.steps.importing import imported
+
+    column, equals, value = text.partition("=")
+
+    def is_equal(row: dict[str, Any]) -> bool:
+        if column not in row:
+            raise UsageError(f"--where names {column!r}, but the columns are {list(row)}.")
+        found = row[column]
+        return value == (found if isinstance(found, str) else json.dumps(found, default=str))
+
+    condition: Callable[[dict[str, Any]], Any] = is_equal if equals else imported(text)
+    return condition
 
 
 def status(arguments: Namespace) -> None:
-    options = _options(arguments)
-    found = status_of(
-        arguments.output, storage_options=options.storage_options, checkpoints=options.checkpoints
-    )
-    _print(arguments, asdict(found))
+    _print(arguments, asdict(status_of(arguments.output, **_access(arguments))))
 
 
 def show(arguments: Namespace) -> None:
@@ -147,6 +200,8 @@ def versions(arguments: Namespace) -> None:
 
 
 def rollback(arguments: Namespace) -> None:
+    from prefect_chunks.engine.corrections import restore
+
     folder, options = _folder(arguments), _options(arguments)
     read_manifest(folder, arguments.number)
     with open_job(folder, _say, options.checkpoints, options.storage_options) as (job, lease):
@@ -155,9 +210,13 @@ def rollback(arguments: Namespace) -> None:
             raise UsageError(f"{folder} keeps no earlier version to roll back to.")
         # By default nothing is pruned, so that a rollback can itself be undone.
         keep = options.keep_versions if "keep_versions" in arguments else len(kept) + 1
-        manifest = roll_back(job, lease, arguments.number or kept[-2], keep)
+        number = arguments.number or kept[-2]
+        restore(job, read_manifest(folder, number))
+        manifest = roll_back(job, lease, number, keep)
         job.list_again()
-        remove(job, lease, find_garbage(job).unused, ())
+        unused = find_garbage(job).unused
+        keep_results_of(job, unused, (), folder.each)
+        remove(job, lease, unused, ())
         if is_export(arguments.output):
             from prefect_chunks.storage.export import export as write
 
@@ -198,7 +257,8 @@ def clean(arguments: Namespace) -> None:
     with nullcontext((job, None)) if arguments.dry_run else holding as (job, lease):
         garbage = find_garbage(job)
         pending = garbage.spent | (garbage.unpublished if arguments.unpublished else {})
-        places = {job.folder.place(name): stat.size for name, stat in garbage.unused.items()}
+        unused = garbage.unused | (kept_files(job) if arguments.results else {})
+        places = {job.folder.place(name): stat.size for name, stat in unused.items()}
         places |= {job.checkpoints.place(name): stat.size for name, stat in pending.items()}
         kept = 0 if arguments.unpublished else len(garbage.unpublished)
         if arguments.json:
@@ -219,4 +279,6 @@ def clean(arguments: Namespace) -> None:
                     f"Keeping {kept:,} files of unpublished work. --unpublished removes them too."
                 )
         if lease:
-            remove(job, lease, garbage.unused, pending)
+            if not arguments.results:
+                keep_results_of(job, unused, garbage.spent, job.folder.each)
+            remove(job, lease, unused, pending)

@@ -13,7 +13,7 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
-from prefect_chunks.engine.transform.steps import resolve
+from prefect_chunks.engine.steps.definition import Step, resolve
 from prefect_chunks.flows.flow import ChunksFlow, flow_settings
 from prefect_chunks.flows.parameters import form, refuse_literal_secrets, signature
 from prefect_chunks.sources.listing import is_paths
@@ -98,17 +98,22 @@ def _as_json(value: Any, place: str) -> Any:
 def _import_string(transform: Any) -> str:
     if transform is None or isinstance(transform, str):
         return transform or "none"
-    module = sys.modules.get(getattr(transform, "__module__", ""))
-    name = getattr(transform, "__name__", "")
-    if (
-        module is None
-        or getattr(module, name, None) is not transform
-        or not hasattr(module, "__file__")
-    ):
+    first = transform[0] if isinstance(transform, list | tuple) and transform else transform
+    function = first.calls[0] if isinstance(first, Step) else first
+    homes = [sys.modules.get(name) for name in (getattr(function, "__module__", ""), "__main__")]
+    found = [
+        (module, name)
+        for module in homes
+        if module and hasattr(module, "__file__")
+        for name, value in vars(module).items()
+        if value is transform
+    ]
+    if not found:
         raise UsageError(
             "A deployment imports its transform, so give it a name at the top of a file, and pass "
             "it as 'module:name' or 'file.py:name'. That name may hold a list of steps."
         )
+    module, name = found[0]
     home = (
         os.path.abspath(inspect.getfile(module))
         if module.__name__ == "__main__"
@@ -125,7 +130,9 @@ def serve_job(
 ) -> None:
     """`map_chunks.serve` for the command line: a mistake is one line now, not a failed run later."""
     stored = storable(parameters)
-    resolve(stored["transform"], stored.get("fn_kwargs", {}))
+    resolve(
+        stored["transform"], Options(**{k: v for k, v in stored.items() if k not in ESSENTIALS})
+    )
     if interval is not None and not interval > 0:
         raise UsageError(f"--interval must be above 0 seconds, not {interval:g}.")
     advice = (

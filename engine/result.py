@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pyarrow as pa
 
-from prefect_chunks.engine.ledger import Failure, Ledger
 from prefect_chunks.storage.columns.notes import for_datasets
 from prefect_chunks.storage.columns.tables import concat
 from prefect_chunks.storage.folder import Url
+from prefect_chunks.storage.ledger import Failure, Ledger
 from prefect_chunks.storage.loading import load
-from prefect_chunks.storage.parts import Saved
+from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.versions import job_folder, read_manifest
 
 if TYPE_CHECKING:
@@ -26,12 +27,21 @@ class Access:
         self,
         url: str | None = None,
         options: Mapping[str, Any] | None = None,
-        trial: Sequence[Saved] = (),
+        trial: Sequence[Sequence[StoredChunk]] = (),
     ) -> None:
         self.url, self.options, self.trial = url, options, trial
 
     def __reduce__(self) -> Any:
         return Access, ()
+
+
+@dataclass(frozen=True)
+class StepCounts:
+    calls: int
+    """Made in a run, or left to make in a plan. With `independent`, a call is a row."""
+    calls_reused: int
+    cost: float | None = None
+    """Dollars. None if the step reports no cost."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Result:
     """The current version, which an earlier run published if nothing changed. None for a trial."""
     rows: int
     chunks: int
+    """Counted once for each step."""
     chunks_reused: int
     calls: int
     """Calls made in this run. A call counts once however often it is retried."""
@@ -49,6 +60,9 @@ class Result:
     calls_reused: int = 0
     published: bool = False
     """Whether this run made a new version."""
+    steps: dict[str, StepCounts] = field(default_factory=dict)
+    cost: float | None = None
+    """The dollars that this run spent. None if no step reports a cost."""
     _access: Access = field(default_factory=Access, repr=False, compare=False)
 
     def load(self) -> "Dataset":
@@ -58,34 +72,34 @@ class Result:
         access = self._access
         if self.version is not None:
             return load(access.url or self.output, self.version, storage_options=access.options)
-        table = concat([saved.table() for saved in access.trial])
+        table = concat([saved.table() for saved in access.trial[-1]])
         return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
 
     def load_errors(self) -> "Dataset":
         """The rows that were set aside: see `load_errors`."""
         access = self._access
         if self.version is None:
-            return _as_dataset(failures_in(access.trial))
+            return _as_dataset(failures_in(chain.from_iterable(access.trial)))
         return load_errors(access.url or self.output, self.version, storage_options=access.options)
 
 
-def failures_in(chunks: Iterable[Saved]) -> Iterable[Failure]:
+def failures_in(chunks: Iterable[StoredChunk]) -> Iterable[Failure]:
     for saved in chunks:
         if saved.section.errors:
-            yield from Ledger.decode(saved.read(saved.section.ledger)).failures
+            yield from Ledger.read(saved).failures
 
 
 def published_failures(
     url: Url, version: int | None, storage_options: Mapping[str, Any] | None
 ) -> Iterable[Failure]:
     folder = job_folder(url, storage_options)
-    return failures_in(read_manifest(folder, version).uncast(folder))
+    return failures_in(read_manifest(folder, version).results(folder))
 
 
 def load_errors(
     url: Url, version: int | None = None, *, storage_options: Mapping[str, Any] | None = None
 ) -> "Dataset":
-    """The rows that `max_errors` set aside: `place`, `error`, `input` (as JSON) and `traceback`."""
+    """The rows that `max_errors` set aside: `place`, `error`, `input` (JSON), `traceback`, `step`."""
     return _as_dataset(published_failures(url, version, storage_options))
 
 

@@ -1,22 +1,22 @@
 """The workers of a run on Dask, Ray or any other Prefect task runner. Their scheduler places work."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from prefect.task_runners import TaskRunner
 
-from prefect_chunks.engine.blocks import call_keys
-from prefect_chunks.engine.board import Board
-from prefect_chunks.engine.chunk import Order, Outcome
-from prefect_chunks.engine.landing import Landing, Ticket
+from prefect_chunks.engine.execution.calling import Limits
+from prefect_chunks.engine.execution.executor import Slots, Workload
+from prefect_chunks.engine.execution.remote import LeaseToken, RemoteStep
+from prefect_chunks.engine.execution.resources import cores
+from prefect_chunks.engine.execution.serialization import UnsendableError, send
+from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.options import parse_rate
-from prefect_chunks.engine.planning import Chunk, Memory
-from prefect_chunks.engine.request import Request, cores
-from prefect_chunks.engine.shipping import UnsendableError, send
-from prefect_chunks.engine.station import Setup
-from prefect_chunks.engine.transform.calling import Policy
+from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.tasks.chunk import Work, prepare_chunks
 
@@ -34,72 +34,95 @@ def runner_for(address: str) -> TaskRunner[Any]:
     return runner
 
 
+def _kind(runner: TaskRunner[Any]) -> str:
+    return type(runner).__module__.partition(".")[0].removeprefix("prefect_")
+
+
 def _worker_count(runner: Any) -> int:
-    home = type(runner).__module__.partition(".")[0]
-    if home == "prefect_dask":
+    if _kind(runner) == "dask":
         return len(runner.client.nthreads())
-    if home == "prefect_ray":
+    if _kind(runner) == "ray":
         import ray
 
         return int(ray.cluster_resources().get("CPU", 0))
     return 0
 
 
-class ClusterCrew:
-    """Offers what `engine.crew.Crew` does."""
+class ClusterExecutor:
+    def __init__(
+        self, spec: JobSpec, runner: TaskRunner[Any], lease: LeaseToken, scratch: Folder
+    ) -> None:
+        if _kind(runner) != "ray" and any(step.options.gpus for step in spec.steps):
+            raise UsageError(
+                "gpus works on one machine and on Ray. On Dask, leave it out and start each worker "
+                "with its own CUDA_VISIBLE_DEVICES."
+            )
+        self._spec, self._runner, self._lease, self.scratch = spec, runner, lease, scratch
+        self.cache: str | None = None
+        self.workers = spec.options.workers or _worker_count(runner) or cores()
+        self.map(int, [0] * self.workers)  # Finds out before any call whether they see the output.
+        self.shared = Shared()
 
-    def __init__(self, request: Request, runner: TaskRunner[Any], ticket: Ticket) -> None:
-        self.request, self._runner, self._ticket = request, runner, ticket
-        self.board, self.scanned = Board(), Memory()
-        self.width = request.options.workers or _worker_count(runner) or cores()
-        self._shared = bool(request.concurrency or request.options.rate_limit)
-
-    def warm_up(self) -> None:
-        """Find out now, before any call, whether workers share the output."""
-        self.spread(int, [0] * self.width)
-
-    def spread(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Sequence[Any]:
+    def map(
+        self, function: Callable[[Any], Any], items: Iterable[Any], parsed: int = 0
+    ) -> Sequence[Any]:
         every = list(items)
-        size = -(-len(every) // (4 * self.width)) or 1
+        size = -(-len(every) // (4 * self.workers)) or 1
         lots = (every[start : start + size] for start in range(0, len(every), size))
-        jobs = (Work("prepare", partial(self._ticket.apply, function, lot)) for lot in lots)
+        jobs = (Work("prepare", partial(self._lease.apply, function, lot)) for lot in lots)
         futures = [self._runner.submit(prepare_chunks, {"work": work}) for work in jobs]
         return [result for future in futures for result in future.result()]
 
-    scan = spread
-
-    def start(self, setup: Setup, chunks: int) -> None:
-        request, options = self.request, self.request.options
-        rate, concurrency = parse_rate(options.rate_limit), request.concurrency
-        self.width = max(
-            1, min(self.width, chunks, concurrency or chunks, int(rate[0]) if rate else chunks)
+    @contextmanager
+    def running(self, work: Workload) -> Iterator[Slots]:
+        """Each running chunk gets an equal share of the step's concurrency and of the rates."""
+        step, options, concurrency = work.step, work.step.options, work.step.concurrency
+        rates = [parse_rate(self._spec.options.rate_limit), parse_rate(options.rate_limit)]
+        bounds = [
+            work.chunks,
+            concurrency or work.chunks,
+            *(int(rate[0]) for rate in rates if rate),
+        ]
+        wanted = options.workers or options.gpus or self.workers
+        width = max(1, min(wanted, *bounds))
+        shares = [rate and (rate[0] // width or rate[0], rate[1]) for rate in rates]
+        limits = Limits(
+            concurrency and concurrency // width, options.retries, options.timeout, *shares
         )
-        own_rate = rate and (rate[0] // self.width or rate[0], rate[1])
-        policy = Policy(
-            concurrency and concurrency // self.width, options.retries, options.timeout, own_rate
-        )
+        tried = []
 
-        def probe(steps: bytes, expected: Mapping[str, str]) -> None:
-            self._landing = Landing(self._ticket, setup, steps, expected, policy)
-            self.spread(self._landing.probe, [None])
+        def deliver(packed: bytes) -> None:
+            tried.append(RemoteStep(self._lease, packed, work.config, limits))
+            self.map(tried[-1].load, [None])
 
-        try:
-            send(request.steps, request.raw_recipe, probe, importable=False)
-        except UnsendableError as error:
-            raise UsageError(
-                f"The transform cannot be sent to the cluster ({redact(str(error), request.secrets)})"
-                ". No call was made. Install your project on the workers, or use a class that builds "
-                "clients in __init__."
-            ) from None
-
-    def keys(self, chunks: list[Chunk]) -> Sequence[bytes]:
-        return self.spread(partial(call_keys, options=self._landing.setup.options), chunks)
-
-    def has_room(self, running: int, rows_started: int) -> bool:
-        return running < (self.width if self._shared else 2 * self.width)
-
-    def job_for(self, order: Order, errors: int) -> Callable[[], Outcome]:
-        return partial(self._landing.do, order, errors)
+        with _asking_for_gpus(options.gpus, wanted):
+            try:
+                send(step, step.calls, work.fingerprint, deliver, importable=False)
+            except UnsendableError as error:
+                raise UsageError(
+                    f"The step {step.name} cannot be sent to the cluster "
+                    f"({redact(str(error), work.config.secrets)}). It made no call. Install your project "
+                    "on the workers, or use a class that builds clients in __init__."
+                ) from None
+            most = width if concurrency or any(rates) or options.workers else 2 * width
+            yield Slots(
+                lambda running, _: running < most,
+                lambda task, errors: partial(tried[-1].do, task, errors),
+            )
 
     def close(self) -> None:
         """Workers stop by themselves once the lease is released."""
+        self.shared.stop.set()
+
+
+def _asking_for_gpus(gpus: int | None, workers: int) -> AbstractContextManager[Any]:
+    """Ray shows a task the device that it asks for, which several workers may share."""
+    if not gpus:
+        return nullcontext()
+    from prefect_ray.context import remote_options
+
+    # By default Ray ends a process after each task with a GPU, which would load the model again.
+    asking: AbstractContextManager[Any] = remote_options(
+        num_gpus=1 / -(-workers // gpus), max_calls=0
+    )
+    return asking

@@ -13,8 +13,8 @@ from prefect.blocks.system import Secret
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
+from prefect_chunks.engine.execution.failures import explain
 from prefect_chunks.engine.options import Options
-from prefect_chunks.engine.station import explain
 from prefect_chunks.storage.errors import ChunksError, RunFailedError, UsageError
 from prefect_chunks.storage.redact import SecretText, redact
 

@@ -5,14 +5,14 @@ real arguments (rows, functions, keys) reach the flow's body through a context v
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
 import httpx
-from prefect import Flow, get_run_logger
+from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 from prefect.logging import get_logger
@@ -22,24 +22,36 @@ from prefect.settings import (
     temporary_settings,
 )
 from prefect.states import Completed
+from prefect.task_runners import ThreadPoolTaskRunner
 from pydantic_core import to_jsonable_python
 
-from prefect_chunks.engine.headstart import head_start
+from prefect_chunks.engine.direct import run_directly
+from prefect_chunks.engine.execution.executor import Executor, LocalExecutor
+from prefect_chunks.engine.execution.remote import LeaseToken
 from prefect_chunks.engine.options import ESSENTIALS, Options
-from prefect_chunks.engine.request import Request
 from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.run import run_job
+from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.flows import parameters
+from prefect_chunks.flows.chunk_tasks import PrefectTasks
+from prefect_chunks.flows.cluster import ClusterExecutor, runner_for
 from prefect_chunks.flows.credentials import errors_without, with_credentials
+from prefect_chunks.flows.observer import BusyError, FlowObserver
 from prefect_chunks.flows.quiet import install_filters
-from prefect_chunks.flows.run import BusyError, run_job
 from prefect_chunks.sources.listing import is_paths
+from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.cleanup import SCRATCH
 from prefect_chunks.storage.errors import ChunksError
+from prefect_chunks.storage.job import Job
+from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.redact import secrets_in
 
 
 @dataclass
 class _Call:
     arguments: Mapping[str, Any]
+    spec: JobSpec | None = None
+    """Of the latest try. A retry takes over the rows that it read from a generator."""
     result: Result | None = None
 
 
@@ -53,28 +65,46 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
     A run calls the function only for rows that have no stored result, so it resumes after a
     failure and processes only what is new.
     """
-    install_filters()
-    call, context, log = _call.get(), FlowRunContext.get(), get_run_logger()
+    call, context = _call.get(), FlowRunContext.get()
+    # Called as `map_chunks.fn`, this is no flow run, or it is inside one of the user's.
+    is_flow_run = bool(context and context.flow and context.flow.fn is map_chunks)
     arguments = dict(call.arguments if call else _SIGNATURE.bind(*args, **kwargs).arguments)
-    if call is None:
+    if is_flow_run and call is None:
         parameters.refuse_literal_secrets(arguments)
-
-    def wait(notice: str) -> None:
-        run = context.flow_run if context else None
-        if run and run.auto_scheduled and run.run_count == 1:  # A retry was asked for, so it waits.
-            raise BusyError  # Or runs would pile up behind a slow one.
-        log.info(notice)
-
     source, transform, output = (arguments.pop(name) for name in ESSENTIALS)
     options = with_credentials(Options(**arguments))
+    if not (context and is_flow_run):
+        return run_directly(source, transform, output, options)
+
+    install_filters()
     try:
         with errors_without(secrets_in([vars(options), output, is_paths(source) and source])):
-            result = run_job(Request.of(source, transform, output, options), wait)
+            spec = call.spec if call and isinstance(source, Iterator) else None
+            spec = spec or JobSpec.of(source, transform, output, options)
+            if call:
+                call.spec = spec
+            result = _run(spec, context)
     except BusyError:
         return Completed(name="Skipped", message="Another run is working on this output.")
     if call:
         call.result = result
     return result
+
+
+def _run(spec: JobSpec, context: FlowRunContext) -> Result:
+    assert context.flow_run
+    observer, cluster = FlowObserver(context.flow_run), spec.options.cluster
+    with runner_for(cluster) if cluster else nullcontext(context.task_runner) as runner:
+
+        def make_executor(job: Job, lease: Lease, inputs: Sequence[Input]) -> Executor:
+            if isinstance(runner, ThreadPoolTaskRunner):
+                return LocalExecutor(
+                    spec, inputs, spec.local_scratch(job.checkpoints), observer.warn
+                )
+            token = LeaseToken(job.folder, lease.token)
+            return ClusterExecutor(spec, runner, token, job.checkpoints.sub(SCRATCH))
+
+        return run_job(spec, observer, PrefectTasks(runner), make_executor)
 
 
 # Prefect builds the form from these.
@@ -90,8 +120,6 @@ class ChunksFlow(Flow[..., Result]):
         given = _SIGNATURE.bind(*args, **kwargs).arguments
         futures = [value for value in given.values() if isinstance(value, PrefectFuture)]
         arguments = {k: v.result() if isinstance(v, PrefectFuture) else v for k, v in given.items()}
-        if isinstance(arguments["source"], Iterator):  # A retry would find it empty.
-            arguments["source"] = parameters.rows_of(arguments["source"])
         # A wrong option is refused here, before Prefect records a run.
         Options(**{name: value for name, value in arguments.items() if name not in ESSENTIALS})
         call = _Call(arguments)
@@ -99,7 +127,7 @@ class ChunksFlow(Flow[..., Result]):
         try:
             run: Any = super().__call__
             shown, after = parameters.summarise(arguments), [*futures, *(wait_for or ())]
-            with head_start(arguments, scan=not get_current_settings().api.url), _patience():
+            with _for_temporary_server():
                 result: Result = run(**shown, return_state=return_state, wait_for=after or None)
             return result
         except ChunksError as error:
@@ -125,10 +153,15 @@ class ChunksFlow(Flow[..., Result]):
         return changed  # type: ignore[no-any-return]
 
 
-def _patience() -> AbstractContextManager[Any]:
-    """Prefect gives its temporary server 20 s to start, which a first start can take by itself."""
+def _for_temporary_server() -> AbstractContextManager[Any]:
+    """Prefect gives that server 20 s to start, which a first start can take by itself."""
     if get_current_settings().api.url:
         return nullcontext()
+    if not FlowRunContext.get():
+        get_logger("prefect_chunks").info(
+            "No Prefect server is set, so a temporary one starts, which takes some seconds. "
+            "map_direct, or `prefect-chunks run --direct`, does the same job without Prefect."
+        )
     return temporary_settings(set_defaults={PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: 180})
 
 

@@ -3,13 +3,15 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from typing import Annotated, Any, get_args, get_origin
 
+import numpy as np
 from prefect.blocks.core import Block
 from pydantic import Field
 
 from prefect_chunks.engine.options import ESSENTIALS, Options
+from prefect_chunks.engine.steps import definition
 from prefect_chunks.flows.credentials import is_block_name
 from prefect_chunks.sources.listing import is_paths
 from prefect_chunks.storage.errors import UsageError
@@ -67,21 +69,12 @@ def describe_parameters() -> str:
     return "Args:\n" + "".join(f"    {name}: {text}\n" for name, text in helps.items())
 
 
-def rows_of(source: Iterator[Any]) -> list[Any]:
-    """All that a generator yields. An empty one must not pass for an empty dataset."""
-    if rows := list(source):
-        return rows
-    raise UsageError(
-        f"The source is a {type(source).__name__} that is empty or has already been read, as "
-        "Prefect does to a flow's parameters. Nothing was changed. Create it inside the flow, or "
-        "pass a list."
-    )
-
-
 def summarise(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters that are small and hold neither rows nor secrets, to stand for the real ones."""
-    shown = {name: _option(name, value) for name, value in arguments.items()}
-    return shown | {
+    options = {
+        name: value for name, value in arguments.items() if name not in ("source", "transform")
+    }
+    return {name: _option(name, value) for name, value in options.items()} | {
         "source": _source(arguments["source"]),
         "transform": name_of(arguments["transform"]),
     }
@@ -90,13 +83,14 @@ def summarise(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _option(name: str, value: Any) -> Any:
     if name in ("fn_kwargs", "features", "read_options") or name.endswith("storage_options"):
         return dict.fromkeys(map(str, getattr(value, "names", None) or value or ()), MASK)
-    if name == "remove_columns":
-        return [value] if isinstance(value, str) else list(map(str, value or ()))
+    if name in ("remove_columns", "input_columns", "depends_on"):
+        items = [value] if isinstance(value, str | os.PathLike) else value or ()
+        return [redact(str(item)) for item in items]
     if name.endswith("credentials") and value and not is_block_name(value):
         return MASK  # The run refuses it.
     if isinstance(value, str | os.PathLike) or (name == "version" and value is not None):
         return redact(os.fspath(value) if isinstance(value, os.PathLike) else str(value))
-    return value.item() if hasattr(value, "item") else value
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _source(source: Any) -> str:
@@ -116,9 +110,7 @@ def name_of(transform: Any) -> str:
         return " then ".join(map(name_of, transform))
     if transform is None or isinstance(transform, str):
         return transform or "none"
-    if hasattr(transform, "func"):
-        return name_of(transform.func)
-    return str(getattr(transform, "__name__", type(transform).__name__)).strip("<>")
+    return definition.name_of(transform)
 
 
 def run_name(parameters: Mapping[str, Any]) -> str:

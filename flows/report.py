@@ -1,9 +1,8 @@
-"""What a run says at its end: a line in the log, and a report in the UI."""
+"""The report that a run leaves in the UI."""
 
 import json
 import re
 import textwrap
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,13 +12,13 @@ from typing import Any
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
+from prefect_chunks.engine.execution.failures import explain
 from prefect_chunks.engine.result import Result, failures_in
-from prefect_chunks.engine.station import explain
-from prefect_chunks.flows.record import Record
+from prefect_chunks.engine.state import RunState, StepState
 from prefect_chunks.flows.timeline import timeline
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.redact import redact
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import Manifest
 
 _SAMPLE_ROWS, _MOST_COLUMNS, _MOST_ERRORS, _CELL = 3, 30, 5, 120
@@ -28,89 +27,90 @@ _PROSE = re.compile(r"[a-z0-9 ,]+")  # Nothing in it means anything to Markdown.
 Text = Callable[..., str]
 
 
-def summary(record: Record, result: Result) -> str:
-    if result.version is None:
-        head = f"Tried {result.rows:,} rows and published nothing"
-    elif result.published:
-        head = f"Published version {result.version} of {result.output}: {result.rows:,} rows"
-    else:
-        head = f"Nothing changed: {result.output} stays at version {result.version}, {result.rows:,} rows"
-    aside = f" {result.errors:,} rows were set aside." if result.errors else ""
-    return (
-        f"{head}. {result.calls:,} calls made, {result.calls_reused:,} reused; "
-        f"{result.chunks_reused:,} of {result.chunks:,} chunks reused; "
-        f"{time.time() - record.started:.1f} s.{aside}"
-    )
-
-
-def post_report(record: Record, result: Result | None, error: BaseException | None) -> None:
+def post_report(state: RunState, result: Result | None, error: BaseException | None) -> None:
     """Attach the report to the flow run. A failure to do so never changes how the run ends."""
     with suppress(Exception):
-        folder = str(record.request.folder)
+        folder = str(state.spec.folder)
         name = re.sub(r"[^a-z0-9]+", "-", folder.rpartition("/")[2].lower()).strip("-")[:40]
         key = f"report-{name}-{digest(folder)[:6]}"
-        title = _title(record, result, error)
-        create_markdown_artifact(markdown(record, result, error), key=key, description=title)
+        title = _title(state, result, error)
+        create_markdown_artifact(markdown(state, result, error), key=key, description=title)
 
 
-def markdown(record: Record, result: Result | None, error: BaseException | None) -> str:
-    secrets = record.request.secrets
+def markdown(state: RunState, result: Result | None, error: BaseException | None) -> str:
+    secrets = state.spec.secrets
     text = partial(_text, secrets)
-    parts = [f"## {_title(record, result, error)}", f"Output: {text(record.request.output, 300)}"]
-    if survey := record.survey:
-        computed = sum(outcome.saved is not None for outcome in record.outcomes.values())
-        chunks = len(survey.hits), computed, len(record.problems())
-        counts = *chunks, len(survey.plan.chunks) - sum(chunks), record.calls, record.calls_reused
-        header = ["Chunks reused", "Computed", "Failed", "Not done", "Calls made", "Calls saved"]
-        parts.append(_table(header, [[f"{count:,}" for count in counts]]))
-    if record.reasons:
-        lines = (r.capitalize() if _PROSE.fullmatch(r) else text(r, 300) for r in record.reasons)
+    parts = [f"## {_title(state, result, error)}", f"Output: {text(state.spec.output, 300)}"]
+    if state.steps:
+        parts.append(_counts(state, text))
+    if state.reasons:
+        lines = (r.capitalize() if _PROSE.fullmatch(r) else text(r, 300) for r in state.reasons)
         parts += ["### What changed", "\n".join(f"- {line}" for line in lines)]
     if isinstance(error, Exception):
         parts += ["### Error", _block("\n".join(explain(error, secrets)).strip())]
     elif error:
         parts.append(
-            "Finished calls are kept, also those of chunks that were cut short, which are not "
-            "counted above. Retry, or run the same job again, to resume."
+            "Finished calls are kept, also those of chunks that were cut short. "
+            "Retry, or run the same job again, to resume."
         )
-    if record.outcomes:
-        parts += ["### Chunks over time", f"![Chunks over time]({timeline(record.outcomes)})"]
+    for step in (step for step in state.steps if step.outcomes):
+        name = f" in {text(step.name)}" if len(state.spec.steps) > 1 else ""
+        parts += [f"### Chunks over time{name}", f"![Chunks over time]({timeline(step.outcomes)})"]
 
-    head = survey.job.history.head if survey and result and result.version else None
+    head = state.plan.job.history.head if state.plan and result and result.version else None
     for section in (_set_aside, _sample):
         with suppress(Exception):  # The chunks may be what could not be read.
-            parts += section(record, head, text)
+            parts += section(state, head, text)
     return "\n\n".join(parts)
 
 
-def _title(record: Record, result: Result | None, error: BaseException | None) -> str:
+def _counts(state: RunState, text: Text) -> str:
+    def of_step(step: StepState) -> list[str]:
+        computed = sum(outcome.saved is not None for outcome in step.outcomes.values())
+        chunks = len(step.plan.stored), computed, len(step.problems())
+        counts = *chunks, len(step.plan.chunks) - sum(chunks), step.calls, step.calls_reused
+        return [f"{count:,}" for count in counts]
+
+    header = ["Chunks reused", "Computed", "Failed", "Not done", "Calls made", "Calls reused"]
+    if len(state.spec.steps) == 1:
+        return _table(header, map(of_step, state.steps))
+    rows = [[text(step.name), *of_step(step)] for step in state.steps]
+    rows += [[text(step.name), *"-" * len(header)] for step in state.spec.steps[len(rows) :]]
+    return _table(["Step", *header], rows)
+
+
+def _title(state: RunState, result: Result | None, error: BaseException | None) -> str:
     if result and result.published:
         return f"Published version {result.version}: {result.rows:,} rows"
     if result:
         return f"{'Nothing changed' if result.version else 'Trial'}: {result.rows:,} rows"
     ending = "Failed" if isinstance(error, Exception) else "Stopped"
-    head = record.survey.job.history.head if record.survey else None
+    head = state.plan.job.history.head if state.plan else None
     if head and head.run == flow_run.id:  # As when an export fails.
         return f"{ending} after publishing version {head.version}"
     return f"{ending}: nothing was published"
 
 
-def _set_aside(record: Record, head: Manifest | None, text: Text) -> list[str]:
+def _set_aside(state: RunState, head: Manifest | None, text: Text) -> list[str]:
     # Checkpoints are gone once they are published.
-    chunks = head.uncast(record.request.folder) if head else record.finished()
+    chunks = (
+        head.results(state.spec.folder)
+        if head
+        else [s for step in state.steps for s in step.finished()]
+    )
     count = sum(saved.section.errors for saved in chunks)
     failures = islice(failures_in(chunks), _MOST_ERRORS)
     rows = ([text(f.place.rpartition("/")[2]), text(f.error)] for f in failures)
     return [f"### Rows set aside: {count:,}", _table(["Row", "Error"], rows)] if count else []
 
 
-def _sample(record: Record, head: Manifest | None, text: Text) -> list[str]:
-    request = record.request
-    chunks = head.saved(request.folder) if head else record.finished()
+def _sample(state: RunState, head: Manifest | None, text: Text) -> list[str]:
+    spec = state.spec
+    chunks = head.saved(spec.folder) if head else state.steps[len(spec.steps) - 1].finished()
     first = next((saved for saved in chunks if saved.section.rows), None)
     schema = head.schema if head else (first or chunks[0]).schema
     # Rows from memory are the caller's own, and stay out of Prefect.
-    public = request.names_files or isinstance(request.source, range)
+    public = spec.paths or isinstance(spec.source, range)
     sample = to_rows(first.head().slice(0, _SAMPLE_ROWS)) if first and public else []
     rows = (
         [text(f.name), text(str(f.type)), *(text(row.get(f.name), 60) for row in sample)]

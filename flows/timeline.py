@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Mapping
 
-from prefect_chunks.engine.chunk import Outcome
+from prefect_chunks.engine.execution.chunk import Outcome
 
 _MOST_BARS = 200
 _LEFT, _WIDTH, _TALLEST, _LANE = 80, 470, 120, 12

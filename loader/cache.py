@@ -18,10 +18,10 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_dir
 
+from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.parts import Content, Section, inspect_part, serialized, write_part
-from prefect_chunks.storage.sealed import seal
 from prefect_chunks.storage.versions import read_cache
 
 
@@ -79,7 +79,7 @@ class Cache:
                 shutil.rmtree(scratch.url, ignore_errors=True)
             if need.trusted:
                 entry.stamps = self._stamps(entry)
-                self.folder.write(f"entries/{need.key}.json", [seal(entry)])
+                self.folder.write(f"entries/{need.key}.json", [to_checked_json(entry)])
             return entry
 
     def store(self, content: str, rows: Callable[[], tuple[pa.Schema, Iterable[pa.Table]]]) -> str:

@@ -10,11 +10,11 @@ from prefect_chunks.loader.cache import Cache, Entry, Need
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Malformed, table_of_records
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.tables import with_ranges
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.parallel import lots_of
-from prefect_chunks.storage.sealed import digest
 
 Pieces = Sequence[tuple[Input, Piece]]
 FILE_BYTES = 32 << 20

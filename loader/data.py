@@ -16,13 +16,13 @@ from prefect_chunks.loader.mapped import SavedFile
 from prefect_chunks.sources.listing import is_paths, list_inputs
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.access import chooser, options_for
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.columns.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.loading import checked_path
 from prefect_chunks.storage.parts import inspect_part
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import (
     STAMPS,
     STATE,
@@ -34,7 +34,7 @@ from prefect_chunks.storage.versions import (
 
 
 @dataclass
-class Block:
+class DataFile:
     """Consecutive rows: the path of one of our Arrow streams, a `SavedFile`, a table or a `Dataset`."""
 
     held: Any
@@ -60,7 +60,7 @@ class Block:
 class Data:
     """Open sources. Pickling this carries the names of files, not their rows."""
 
-    sources: list[list[Block]] = field(default_factory=list)
+    sources: list[list[DataFile]] = field(default_factory=list)
     contents: list[str] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     """Of the published datasets among the sources, in order."""
@@ -115,7 +115,7 @@ class Opener:
         """Open each published dataset at the next of `versions`, or else at its current one."""
         data, wanted = Data(), iter(versions)
         for source in self.sources:
-            blocks: list[Block] = []
+            blocks: list[DataFile] = []
             for kind, entries in groupby(_leaves(source), self._kind):
                 if kind == "files":
                     blocks += self._files(self._inputs(list(entries)), data)
@@ -139,6 +139,8 @@ class Opener:
     def _kind(self, entry: Any) -> str:
         if not is_paths(entry):
             return "memory"
+        if os.fspath(entry).startswith("zip://"):
+            return "files"
         folder = self._folder(entry)
         if folder.is_local and not os.path.isdir(folder.url):
             return "files"
@@ -155,15 +157,15 @@ class Opener:
             exclude=[self.cache.folder.url],
         )
 
-    def _blocks(self, needs: Sequence[Need], data: Data) -> Iterator[Block]:
+    def _blocks(self, needs: Sequence[Need], data: Data) -> Iterator[DataFile]:
         for entry, need in zip(self.cache.entries(needs), needs, strict=True):
             data.contents += entry.contents
-            yield from (Block(self.cache.folder.path(name), need.label) for name in entry.names)
+            yield from (DataFile(self.cache.folder.path(name), need.label) for name in entry.names)
 
-    def _cached(self, inputs: Sequence[Input], data: Data) -> Iterator[Block]:
+    def _cached(self, inputs: Sequence[Input], data: Data) -> Iterator[DataFile]:
         return self._blocks(convert.needs(inputs, self.cache), data)
 
-    def _files(self, inputs: Sequence[Input], data: Data) -> Iterator[Block]:
+    def _files(self, inputs: Sequence[Input], data: Data) -> Iterator[DataFile]:
         pairs = [(source, mapped.saved_file(source)) for source in inputs]
         for in_place, group in groupby(pairs, lambda pair: pair[1] is not None):
             sources, files = zip(*group, strict=True)
@@ -173,9 +175,9 @@ class Opener:
             entries = self.cache.entries(list(map(mapped.need, sources)))
             for source, file, entry in zip(sources, files, entries, strict=True):
                 data.contents += entry.contents
-                yield Block(file, source.place)
+                yield DataFile(file, source.place)
 
-    def _shown(self, value: Any, data: Data) -> list[Block]:
+    def _shown(self, value: Any, data: Data) -> list[DataFile]:
         """A state names a `Dataset` by all its columns, so hiding some does not invalidate it."""
         hidden: set[str] = set()
         if hasattr(value, "select_columns") and hasattr(value, "format"):
@@ -186,7 +188,7 @@ class Opener:
         blocks = self._in_memory(self._inputs(value)[0], data)
         return [replace(block, hidden=hidden) for block in blocks]
 
-    def _in_memory(self, source: Input, data: Data) -> Iterator[Block]:
+    def _in_memory(self, source: Input, data: Data) -> Iterator[DataFile]:
         value = source.value
         # A `Dataset` after `shuffle` or `select` may hold its rows in another order than its table.
         is_arrow = isinstance(value, pa.Table) or getattr(value, "_indices", True) is None
@@ -195,9 +197,9 @@ class Opener:
             return
         pieces = convert.pieces_of(source)
         data.contents += convert.contents(pieces)
-        yield Block(value if is_arrow else convert.table_of_pieces(pieces), source.place)
+        yield DataFile(value if is_arrow else convert.table_of_pieces(pieces), source.place)
 
-    def _published(self, url: Url, version: int | None, data: Data) -> Iterator[Block]:
+    def _published(self, url: Url, version: int | None, data: Data) -> Iterator[DataFile]:
         folder = self._folder(url)
         manifest = read_manifest(folder, version)
         files, label = [file.shown for file in manifest.files], str(folder)
@@ -205,7 +207,7 @@ class Opener:
         data.versions.append(manifest.version)
         if folder.is_local:
             stamps = read_cache(folder, STAMPS, dict[str, str]) or {}
-            return (Block(checked_path(folder, file, stamps), label) for file in files)
+            return (DataFile(checked_path(folder, file, stamps), label) for file in files)
 
         def download(file: File, scratch: Folder) -> Entry:
             if not inspect_part(self.cache.folder, file.name, file.part).intact:
@@ -245,7 +247,7 @@ class Opener:
                 tables[index] = block.table()
         data.rows = Rows([conform(table, schema) for table in tables if len(table)], schema)
 
-    def _widened(self, block: Block, table: pa.Table, schema: pa.Schema) -> str:
+    def _widened(self, block: DataFile, table: pa.Table, schema: pa.Schema) -> str:
         """A copy in the cache, because widening in memory would grow with the dataset."""
         name = os.path.basename(block.held) if isinstance(block.held, str) else repr(block.held)
         key = digest(name, schema.serialize().to_pybytes())

@@ -9,10 +9,10 @@ import pyarrow as pa
 from prefect_chunks.loader import convert
 from prefect_chunks.loader.cache import Entry, Need
 from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.schemas import read_schema
 from prefect_chunks.storage.columns.tables import typed
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import STATE
 
 
@@ -67,7 +67,7 @@ def saved_file(source: Input) -> SavedFile | None:
     folder = source.folder
     if not (folder and folder.is_local) or source.format != "arrow" or source.compression:
         return None
-    if getattr(source, "partitions", ()):  # Columns that the file itself lacks.
+    if source.partitions:  # Columns that the file itself lacks.
         return None
     if not folder.stat(os.path.join(os.path.dirname(source.name), STATE)):
         return None

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import xxhash
 
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.sealed import checksum
+from prefect_chunks.storage.checksums import checksum
 
 _BLOCK = 1 << 20
 _Blocks = dict[int, bytes | tuple[int, str]]

@@ -12,9 +12,9 @@ from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.sources.records import Records
 from prefect_chunks.sources.unpacking import Watch, plain_copy
 from prefect_chunks.sources.watching import watched
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.sealed import digest
 
 _SHARED_MODULES = {"jsonl": "json", "tsv": "csv", "bytes": "text"}
 

@@ -45,7 +45,7 @@ class BrokenError(Exception):
         self.offset, self.reason = offset, reason
 
 
-class Block(NamedTuple):
+class RecordBytes(NamedTuple):
     data: bytes
     spans: Spans
     offset: int
@@ -128,7 +128,7 @@ def filled(spans: Spans, trimmed: Spans | None = None) -> Spans:
 
 def blocks(
     source: Input, frame: Frame, start: int = 0, unit: str = "line", above: int | None = None
-) -> Iterator[Block]:
+) -> Iterator[RecordBytes]:
     """The file from `start` on, in blocks of whole records.
 
     Messages count in `unit`. `above` is the number of lines before `start`, if that is known.
@@ -145,7 +145,7 @@ def blocks(
                 data, offset = data[len(codecs.BOM_UTF8) :], len(codecs.BOM_UTF8)
             spans = checked_spans(source, frame, data, final, unit, offset, lines)
             if spans.used or final:
-                yield Block(data, spans, offset, lines)
+                yield RecordBytes(data, spans, offset, lines)
                 lines += count_lines(data, 0, spans.used)
             left, offset = len(data) - spans.used, offset + spans.used
 
@@ -170,7 +170,7 @@ def checked_spans(
     return spans
 
 
-def joined(run: Sequence[Block]) -> Block:
+def joined(run: Sequence[RecordBytes]) -> RecordBytes:
     """Consecutive blocks as one."""
     data = b"".join(memoryview(block.data)[: block.spans.used] for block in run)
     edges = [np.add(block.spans[:2], block.offset - run[0].offset) for block in run]
@@ -192,7 +192,7 @@ def too_long(offset: int) -> BrokenError:
     )
 
 
-def pieces(file: Iterable[Block], cut: Cut, step: int = 0) -> Iterator[Piece]:
+def pieces(file: Iterable[RecordBytes], cut: Cut, step: int = 0) -> Iterator[Piece]:
     """Cut the records of consecutive blocks into pieces, of `step` rows if that is settled."""
     cut = cut.refined()
     start = end = first = rows = 0

@@ -13,8 +13,8 @@ from prefect_chunks.sources.framing import SPACE, BrokenError, Spans
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.objects import Objects, outline
 from prefect_chunks.sources.records import Records
+from prefect_chunks.storage.checksums import checksum
 from prefect_chunks.storage.parallel import ahead
-from prefect_chunks.storage.sealed import checksum
 
 _HEAD = 1 << 16
 _THREADS = 2

@@ -11,10 +11,10 @@ from prefect_chunks.sources import memory, names, partitions
 from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import Input
 from prefect_chunks.sources.walk import MAGIC, Tree, natural
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder, open_parent
 from prefect_chunks.storage.redact import redact, secrets_in
-from prefect_chunks.storage.sealed import digest
 
 # A file written this recently could be written again within one tick of the filesystem's clock.
 _SETTLED_NS = 2_000_000_000
@@ -62,7 +62,7 @@ def list_inputs(
     """
     names.require_format(format)
     if isinstance(source, Iterator):
-        source = _peeked(source)
+        source = peeked(source)
     if not is_paths(source):
         return [memory.as_input(source, limit)]
     own = [_real(open_folder(url)) for url in exclude]
@@ -103,7 +103,7 @@ def list_inputs(
     return inputs
 
 
-def _peeked(source: Iterator[Any]) -> Any:
+def peeked(source: Iterator[Any]) -> Any:
     """A list if it yields paths, as `Path.glob` does, and else a generator of the same rows."""
     if not (first := list(islice(source, 1))):
         raise UsageError(
@@ -176,9 +176,6 @@ def _files(entry: Url, options: Mapping[str, Any] | None, own: Sequence[str]) ->
         raise SourceError(
             f"The source {_shown(whole)} is part of this job's own output. Choose another output."
         )
-    if not whole.is_local:
-        with whole.attempt("list", ""):  # Some filesystems keep listings even when told not to.
-            whole.locate("")[0].invalidate_cache()
     parent, name = open_parent(entry, options)
     is_bucket = re.fullmatch(r"s3://[^/]*", whole.url)
     if name and not is_bucket and (stat := parent.stat(name)):

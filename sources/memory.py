@@ -12,11 +12,11 @@ from prefect_chunks.sources.blobs import pickled_rows
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records
 from prefect_chunks.sources.spool import Spool
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.columns.plain import bases_of, plain
 from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.sealed import digest
 
 _STREAMED_ROWS = 100  # Held at a time, and each may be an image.
 

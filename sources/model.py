@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from prefect_chunks.storage.checksums import checksum
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.sealed import checksum
 
 LARGEST_PIECE = 48 << 20
 BLOCKS_A_PIECE = 8  # Of rows stored together. A block that two pieces share is read for both.

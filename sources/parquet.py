@@ -15,9 +15,9 @@ from prefect_chunks.sources.checked import Checked
 from prefect_chunks.sources.model import BLOCKS_A_PIECE, LARGEST_PIECE, Cut, Input, Piece
 from prefect_chunks.sources.records import Records
 from prefect_chunks.sources.unpacking import stored
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.sealed import digest
 
 _BATCH_BYTES = 8 << 20
 _FOOTERS_A_PIECE = 50  # Every read fetches the whole footer, so pieces stay much larger than it.

@@ -90,6 +90,9 @@ class Parsed(Records):
     def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> "Parsed":
         return cls(pickled(rows), place)
 
+    def each(self) -> Sequence[bytes]:
+        return self._blobs
+
     def slice(self, start: int, stop: int) -> "Parsed":
         return Parsed(self._blobs[start:stop], self._place_from(start))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prefect_chunks.sources.model import LARGEST_DOCUMENT, Cut, Input, Piece
 from prefect_chunks.sources.records import Malformed, Parsed, Records, Row
 from prefect_chunks.sources.unpacking import encoding_of, too_large, wrong_encoding
-from prefect_chunks.storage.sealed import checksum
+from prefect_chunks.storage.checksums import checksum
 
 
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:

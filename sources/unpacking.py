@@ -15,9 +15,9 @@ from typing import Any
 from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import LARGEST_DOCUMENT, Input
 from prefect_chunks.sources.names import DOCUMENTS
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import SourceError, StorageError
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.sealed import digest
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -4,19 +4,29 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.folder import Folder, Stat
-from prefect_chunks.storage.inventory import Inventory
+from prefect_chunks.storage.inventory import Inventory, ParallelMap
 from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, Job
+from prefect_chunks.storage.kept import KEPT, chunks_in, expired, keep
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.local import final_name
-from prefect_chunks.storage.sealed import seal
-from prefect_chunks.storage.versions import DATA, INFO, MANIFEST, PLAN, RECEIPTS, STAMPS, STATE
+from prefect_chunks.storage.versions import (
+    DATA,
+    DIGESTS,
+    INFO,
+    MANIFEST,
+    PLAN,
+    RECEIPTS,
+    STAMPS,
+    STATE,
+    STEPS,
+)
 
 SCRATCH = "scratch"
 _UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
-_REPLACED = re.compile(
-    "|".join([*map(re.escape, (STATE, INFO, STAMPS, MARKER, PLAN)), RECEIPTS.pattern])
-)
+_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS
+_REPLACED = re.compile("|".join([*map(re.escape, _RECORDS), RECEIPTS.pattern, KEPT.pattern]))
 
 
 @dataclass
@@ -24,13 +34,13 @@ class Garbage:
     unused: dict[str, Stat]
     """In the job's folder: pruned versions, and what a killed run left half-done."""
     spent: dict[str, Stat]
-    """In the checkpoint folder: files whose purpose is served."""
+    """In the checkpoint folder: files from before the current version, and scratch files."""
     unpublished: dict[str, Stat]
     """In the checkpoint folder: finished work that no version holds."""
 
 
-def find_garbage(job: Job, spent_prefix: str | None = None) -> Garbage:
-    """Sort the job's files. Checkpoints that start with `spent_prefix` hold nothing new."""
+def find_garbage(job: Job) -> Garbage:
+    """Sort the job's files. Some of them hold results, which `keep_results_of` saves."""
     history = job.history
     needed = {*history.kept, *(f.name for m in history.kept.values() for f in m.stored)}
     unreadable = history.damage or not history.kept  # Then data files may hold the only copy.
@@ -44,7 +54,7 @@ def find_garbage(job: Job, spent_prefix: str | None = None) -> Garbage:
     for name, stat in job.pending.items():
         final = final_name(name)
         if match := CHECKPOINT.fullmatch(final):
-            spent = int(match[1]) < job.computed or name.startswith(spent_prefix or "/")
+            spent = int(match[1]) < job.computed
         elif final == GENERATION:
             spent = history.head is not None and job.generation() == history.head.generation
         elif _UNPACKED.fullmatch(final):
@@ -53,6 +63,17 @@ def find_garbage(job: Job, spent_prefix: str | None = None) -> Garbage:
             continue
         (garbage.spent if spent or final != name else garbage.unpublished)[name] = stat
     return garbage
+
+
+def keep_results_of(
+    job: Job, unused: Collection[str], pending: Collection[str], map_all: ParallelMap
+) -> int:
+    """Keep the results in files that are about to be removed. Returns how many did not fit."""
+    data = [n for n in unused if DATA.fullmatch(n) and not n.startswith("data/cast-")]
+    checkpoints = [name for name in pending if CHECKPOINT.fullmatch(name)]
+    leaving = chunks_in(job.folder, [(name, job.files[name]) for name in data])
+    leaving += chunks_in(job.checkpoints, [(name, job.pending[name]) for name in checkpoints])
+    return keep(job, leaving, map_all)
 
 
 def remove(job: Job, lease: Lease, unused: Collection[str], pending: Collection[str]) -> None:
@@ -70,30 +91,48 @@ def remove(job: Job, lease: Lease, unused: Collection[str], pending: Collection[
 
 
 def tidy(
-    job: Job, lease: Lease, inventory: Inventory, own_prefix: str, keep_checkpoints: bool
-) -> None:
-    """After a successful run: prune old versions, and delete the checkpoints that are spent."""
+    job: Job,
+    lease: Lease,
+    inventory: Inventory,
+    keep_checkpoints: bool,
+    keep_days: float,
+    map_all: ParallelMap,
+) -> int:
+    """After a successful run: prune old versions, empty the checkpoint folder, expire old results.
+
+    Returns how many results of calls are gone for good.
+    """
     before = set(job.files)
     job.list_again()
-    garbage = find_garbage(job, own_prefix)
-    spent = [
-        n
-        for n in garbage.spent
-        if not (keep_checkpoints and CHECKPOINT.fullmatch(n) and n.endswith(".arrow"))
+    garbage = find_garbage(job)
+    pending = [
+        name
+        for name in garbage.spent | garbage.unpublished
+        if (name != GENERATION or name in garbage.spent)
+        and not (keep_checkpoints and CHECKPOINT.fullmatch(name) and name.endswith(".arrow"))
     ]
-    remove(job, lease, garbage.unused, spent)
+    of_other_runs = [name for name in pending if f"-{lease.token[:8]}-" not in name]
+    dropped = keep_results_of(job, garbage.unused, of_other_runs, map_all)
+    if garbage.unused or of_other_runs:
+        job.list_again()
+    old = expired(job, keep_days)
+    dropped += sum(saved.section.calls for saved in chunks_in(job.folder, old.items()))
+    remove(job, lease, [*garbage.unused, *old], pending)
     kept = {file.name for manifest in job.history.kept.values() for file in manifest.stored}
     whole = {
         name for name in kept & job.files.keys() if name in inventory.intact or name not in before
     }
     if whole != inventory.trusted:
         record_stamps(job, whole)
+    return dropped
 
 
 def record_stamps(job: Job, whole: Collection[str]) -> None:
     """Note how the files known to be whole look, so that later runs need not read them."""
     stamps = {name: job.files[name].stamp for name in whole if name in job.files}
-    job.folder.write(STAMPS, [seal({name: stamp for name, stamp in stamps.items() if stamp})])
+    job.folder.write(
+        STAMPS, [to_checked_json({name: stamp for name, stamp in stamps.items() if stamp})]
+    )
 
 
 def clear_scratch(scratch: Folder) -> None:

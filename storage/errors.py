@@ -43,3 +43,7 @@ class LeaseLostError(ChunksError):
 
 class RunFailedError(ChunksError):
     """Some chunks failed, so nothing was published."""
+
+
+class UpgradeError(ChunksError):
+    """An earlier release stored the job's calls, and only the user can say whether they still hold."""

@@ -10,17 +10,17 @@ from typing import Any
 import msgspec
 
 from prefect_chunks.storage.access import options_for
+from prefect_chunks.storage.checksums import digest, to_checked_json
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
 from prefect_chunks.storage.lease import LEASE, Lease, hold
-from prefect_chunks.storage.sealed import digest, seal
 from prefect_chunks.storage.versions import STATE, History, kept_names, read_cache
 
 MARKER = "_versions/job.json"
 GENERATION = "generation.json"
 _TRIAL = "trial:"
 CHECKPOINTS = "_checkpoints"
-# The latest computed version when it was written, the transform's version, then the writer.
+# The latest computed version when it was written, the step's fingerprint, then the writer.
 CHECKPOINT = re.compile(r"(\d+)-([0-9a-f]{12})-[0-9a-f]{8}-\d+-[0-9a-f]{8}\.(arrow|calls)")
 
 
@@ -96,11 +96,11 @@ class Job:
 
     def start_generation(self, generation: str, trial: bool) -> None:
         """Record it, so that any later run continues it. Only a refresh continues a trial's."""
-        self.checkpoints.write(GENERATION, [seal(_TRIAL * trial + generation)])
+        self.checkpoints.write(GENERATION, [to_checked_json(_TRIAL * trial + generation)])
 
-    def checkpoint_prefix(self, work: str, token: str) -> str:
-        """How the names of one run's checkpoints start."""
-        return f"{self.computed}-{work[:12]}-{token[:8]}"
+    def checkpoint_prefix(self, fingerprint: str, token: str) -> str:
+        """How the names of one run's checkpoints for one step start."""
+        return f"{self.computed}-{fingerprint[:12]}-{token[:8]}"
 
 
 def _pending(folder: Folder, files: Mapping[str, Stat], checkpoints: Folder) -> dict[str, Stat]:
@@ -140,5 +140,5 @@ def open_job(
     with hold(folder, say) as lease:
         job = Job.read(folder, checkpoints, options)
         if MARKER not in job.files:
-            folder.write(MARKER, [seal(_Marker(job.id))])
+            folder.write(MARKER, [to_checked_json(_Marker(job.id))])
         yield job, lease

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import msgspec
 
+from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.errors import LeaseLostError, StorageError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat
-from prefect_chunks.storage.sealed import seal
 from prefect_chunks.storage.versions import fence, read_cache
 
 LEASE = "_versions/lease"
@@ -134,7 +134,7 @@ class _RemoteLease(Lease):
         return _witness(self.token)
 
     def _claim(self, expires: float) -> bytes:
-        return seal(_Claim(self.token, expires, _seconds()))
+        return to_checked_json(_Claim(self.token, expires, _seconds()))
 
     def _write(self, expires: float, expected: Stat | None) -> bool:
         self._stat = self.folder.swap(LEASE, self._claim(expires), expected)

@@ -11,10 +11,10 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.parts import inspect_part
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import STAMPS, File, job_folder, read_cache, read_manifest
 
 if TYPE_CHECKING:

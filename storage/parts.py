@@ -9,7 +9,8 @@ rows and ledger have their own checksums, so damage costs only the chunk that it
 import os
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,12 +19,12 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
+from prefect_chunks.storage.checksums import checksum, from_checked_json, to_checked_json
 from prefect_chunks.storage.columns.notes import for_datasets
 from prefect_chunks.storage.columns.schemas import read_schema, same_schema
 from prefect_chunks.storage.columns.tables import conform, with_ranges
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder, open_folder
-from prefect_chunks.storage.sealed import checksum, seal, unseal
 
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _TAIL = struct.Struct("<Q8s")
@@ -33,27 +34,36 @@ _WORTH_MAPPING = 1 << 16
 _schema = lru_cache(maxsize=256)(read_schema)
 
 
-class Span(msgspec.Struct, frozen=True, array_like=True):
+class ByteRange(msgspec.Struct, frozen=True, array_like=True):
     start: int = 0
     end: int = 0
     checksum: str = ""
 
 
-class Section(msgspec.Struct, frozen=True):
+class Section(msgspec.Struct, frozen=True, omit_defaults=True):
     """One chunk inside a file."""
 
     key: str
-    """Names the chunk's content and everything that was done to it."""
-    work: str
-    """Names the transform's version. Calls are interchangeable only under the same value."""
+    """Names the chunk's content and everything that was done to it. Empty for loose calls."""
+    fingerprint: str = msgspec.field(name="work")
+    """Of the step that made the calls."""
     inputs: int = 0
     calls: int = 0
     errors: int = 0
     rows: int = 0
     schema: int = 0
     """Which of the file's schemas the chunk had before it was widened."""
-    data: Span = Span()
-    ledger: Span = Span()
+    data: ByteRange = ByteRange()
+    ledger: ByteRange = ByteRange()
+    format: int = 1
+    reads: dict[str, str] = {}
+    """The files and variables that all of the calls depend on, with their digests."""
+    row_reads: bool = False
+    """Whether the ledger names files that single calls depend on."""
+    cost: float = 0
+    """What the calls cost when they were made, in dollars."""
+    families: list[int] | None = None
+    """The upper halves of the results' ids. None if there are too many to list."""
 
 
 class Part(msgspec.Struct):
@@ -63,25 +73,22 @@ class Part(msgspec.Struct):
     sections: list[Section]
 
     def footer(self) -> bytes:
-        sealed = seal(self)
-        return sealed + _TAIL.pack(len(sealed), _MAGIC)
-
-    @property
-    def size(self) -> int:
-        return self.sections[-1].ledger.end + len(self.footer())
+        encoded = to_checked_json(self)
+        return encoded + _TAIL.pack(len(encoded), _MAGIC)
 
     @property
     def schema(self) -> pa.Schema:
         return _schema(self.schemas[0])
 
-    def saved(self, folder: Folder, name: str) -> list["Saved"]:
+    def saved(self, folder: Folder, name: str) -> list["StoredChunk"]:
         return [
-            Saved(folder, name, self.schemas[0], self.schemas[s.schema], s) for s in self.sections
+            StoredChunk(folder, name, self.schemas[0], self.schemas[s.schema], s)
+            for s in self.sections
         ]
 
 
 @dataclass(frozen=True)
-class Saved:
+class StoredChunk:
     """Where a chunk is stored. Small enough to pass through Prefect."""
 
     folder: Folder
@@ -101,7 +108,7 @@ class Saved:
     def size(self) -> int:
         return self.section.data.end - self.section.data.start
 
-    def read(self, span: Span) -> bytes:
+    def read(self, span: ByteRange) -> bytes:
         content = self.folder.read(self.name, span.start, span.end)
         self._checked(content, span)
         return content
@@ -115,7 +122,7 @@ class Saved:
         rest = both[ledger.start - data.start :]
         return self._checked(both[: self.size], data), self._checked(rest, ledger)
 
-    def _checked(self, content: Any, span: Span) -> Any:
+    def _checked(self, content: Any, span: ByteRange) -> Any:
         if checksum(content) != span.checksum:
             raise DamageError(
                 f"{self.folder.place(self.name)} is damaged at bytes {span.start}-{span.end}. "
@@ -160,7 +167,7 @@ class Saved:
         return self.table(data)
 
 
-_checked_spans: set[tuple[str, int, Span]] = set()
+_checked_spans: set[tuple[str, int, ByteRange]] = set()
 
 
 @dataclass
@@ -172,6 +179,10 @@ class Content:
     data: Iterable[Any]
     ledger: Any
 
+    @property
+    def schema(self) -> pa.Schema:
+        return _schema(self.own_schema)
+
 
 def serialized(table: pa.Table) -> Iterator[pa.Buffer]:
     """The table's batches, each of which is let go once it has been taken."""
@@ -179,7 +190,7 @@ def serialized(table: pa.Table) -> Iterator[pa.Buffer]:
     return (batches.popleft().serialize() for _ in range(len(batches)))
 
 
-def restored(saved: Saved, schema: pa.Schema) -> Content:
+def restored(saved: StoredChunk, schema: pa.Schema) -> Content:
     """A stored chunk as content for a file of this schema. Bytes are copied where they can be."""
     data, ledger = saved.fetch()
     if same_schema(_schema(saved.stored_schema), schema):
@@ -203,13 +214,13 @@ def write_part(folder: Folder, name: str, schema: pa.Schema, contents: Iterable[
                 at += len(buffer)
                 yield buffer
             number = numbers.setdefault(content.own_schema, len(numbers))
-            span = Span(start, at, hasher.hexdigest())
+            span = ByteRange(start, at, hasher.hexdigest())
             section = msgspec.structs.replace(content.section, data=span, schema=number)
             written.append((section, bytes(content.ledger)))
         yield END_OF_STREAM
         at += len(END_OF_STREAM)
         for section, ledger in written:
-            span = Span(at, at + len(ledger), checksum(ledger))
+            span = ByteRange(at, at + len(ledger), checksum(ledger))
             part.sections.append(msgspec.structs.replace(section, ledger=span))
             at = span.end
             yield ledger
@@ -220,22 +231,23 @@ def write_part(folder: Folder, name: str, schema: pa.Schema, contents: Iterable[
     return part
 
 
-def checkpoint_writer(
-    section: Section, table: pa.Table, ledger: bytes
-) -> Callable[[Folder, str], Saved]:
-    """`write_checkpoint` for later, and for once. It holds no row that it has written."""
+def content_of(section: Section, table: pa.Table, ledger: bytes = b"") -> Content:
+    """A table, ready to be written once. It holds no row that has been written."""
     table = with_ranges(table)
-    schema = for_datasets(table.schema)
+    schema = for_datasets(table.schema).serialize().to_pybytes()
     section = msgspec.structs.replace(section, rows=table.num_rows)
-    content = Content(section, schema.serialize().to_pybytes(), serialized(table), ledger)
-    return lambda folder, name: write_part(folder, name, schema, [content]).saved(folder, name)[0]
+    return Content(section, schema, serialized(table), ledger)
+
+
+def write_content(folder: Folder, name: str, content: Content) -> StoredChunk:
+    """Store one chunk in a file of its own. It is durable when this returns."""
+    return write_part(folder, name, content.schema, [content]).saved(folder, name)[0]
 
 
 def write_checkpoint(
     folder: Folder, name: str, section: Section, table: pa.Table, ledger: bytes = b""
-) -> Saved:
-    """Store one chunk in a file of its own. It is durable when this returns."""
-    return checkpoint_writer(section, table, ledger)(folder, name)
+) -> StoredChunk:
+    return write_content(folder, name, content_of(section, table, ledger))
 
 
 @dataclass
@@ -279,8 +291,17 @@ def _inspect(data: memoryview, part: Part) -> Inspection:
     ]
     first, last = part.sections[0], part.sections[-1]
     frame = bytes(data[: first.data.start]), bytes(data[last.data.end : first.ledger.start])
-    framed = frame == (part.schemas[0], END_OF_STREAM) and data[last.ledger.end :] == part.footer()
+    framed = frame == (part.schemas[0], END_OF_STREAM) and _ends_with(data[last.ledger.end :], part)
     return Inspection(part, good, framed and len(good) == len(part.sections))
+
+
+def _ends_with(rest: memoryview, part: Part) -> bool:
+    """Whether what follows the last ledger is exactly the footer of `part`."""
+    if rest[-_TAIL.size :] != _TAIL.pack(max(0, len(rest) - _TAIL.size), _MAGIC):
+        return False
+    with suppress(DamageError):
+        return _footer(rest, "") == part
+    return False
 
 
 def read_footer(folder: Folder, name: str, size: int) -> Part:
@@ -295,4 +316,4 @@ def _footer(data: memoryview, place: str) -> Part:
     if data[-len(_MAGIC) :] != _MAGIC or len(data) < _TAIL.size:
         raise DamageError(f"{place} is incomplete.")
     length, _ = _TAIL.unpack(data[-_TAIL.size :])
-    return unseal(bytes(data[-_TAIL.size - length : -_TAIL.size]), Part, place)
+    return from_checked_json(bytes(data[-_TAIL.size - length : -_TAIL.size]), Part, place)

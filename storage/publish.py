@@ -9,24 +9,24 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.features import cast, cast_schema
 from prefect_chunks.storage.columns.schemas import same_schema
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.inventory import Inventory, Spread
+from prefect_chunks.storage.inventory import Inventory, ParallelMap
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import (
     Content,
     Part,
-    Saved,
+    StoredChunk,
     inspect_part,
     restored,
     serialized,
     write_part,
 )
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import INFO, File, Manifest, new_data_name, read_manifest
 
 _LARGE = 4 << 20  # A checkpoint of this size is published as it is.
@@ -38,7 +38,8 @@ _MOST_SMALL_FILES = 64  # Past this many, the small files of earlier versions ar
 class Draft:
     """A version that is not stored yet."""
 
-    chunks: Sequence[Saved]
+    steps: Sequence[Sequence[StoredChunk]]
+    """The chunks of each step. Those of the last one are the output."""
     schema: pa.Schema
     features: Mapping[str, Any]
     generation: str
@@ -46,7 +47,7 @@ class Draft:
 
 
 def publish(
-    job: Job, lease: Lease, draft: Draft, inventory: Inventory, keep: int, spread: Spread
+    job: Job, lease: Lease, draft: Draft, inventory: Inventory, keep: int, map_all: ParallelMap
 ) -> bool:
     """Commit the draft as a new version, unless it equals the current one. Return whether it did.
 
@@ -61,32 +62,35 @@ def publish(
             if file.name in intact and same_schema(file.part.schema, draft.schema):
                 same_cast = manifest.features == features and file.shown.name in intact
                 keepable[file.name] = file if same_cast else File(file.name, file.part)
+        keepable |= {f.name: f for files in manifest.earlier for f in files if f.name in intact}
 
-    layout = _lay_out(draft.chunks, keepable)
-    stored = iter(
-        spread(
-            partial(_store, job.folder, job.checkpoints.url, draft.schema),
-            [group for group in layout if not isinstance(group, File)],
-        )
-    )
-    files = [group if isinstance(group, File) else next(stored) for group in layout]
+    def files_of(chunks: Sequence[StoredChunk], schema: pa.Schema | None) -> list[File]:
+        layout = _lay_out(chunks, keepable, any_schema=schema is not None)
+        store = partial(_store, job.folder, job.checkpoints.url, schema)
+        stored = iter(map_all(store, [group for group in layout if not isinstance(group, File)]))
+        return [group if isinstance(group, File) else next(stored) for group in layout]
+
+    earlier = [files_of(chunks, None) for chunks in draft.steps[:-1]]
+    files = files_of(draft.steps[-1], draft.schema)
     if draft.features:
-        has_rows = any(saved.section.rows for saved in draft.chunks)
+        has_rows = any(saved.section.rows for saved in draft.steps[-1])
         schema = cast_schema(draft.schema, draft.features, has_rows)
         uncast = [file for file in files if file.cast is None]
-        casts = spread(partial(_cast, job.folder, schema, draft.features), uncast)
+        casts = map_all(partial(_cast, job.folder, schema, draft.features), uncast)
         for file, result in zip(uncast, casts, strict=True):
             file.cast = result
 
     number = history.number + 1
-    manifest = Manifest(number, _now(), files, features, draft.generation, draft.run, number)
+    manifest = Manifest(
+        number, _now(), files, features, draft.generation, draft.run, number, earlier=earlier
+    )
     whole = {
         n: m
         for n, m in history.kept.items()
         if inventory.broken.isdisjoint(f.name for f in m.stored)
     }
     damaged = history.damage or len(whole) < len(history.kept)
-    if history.head and history.head.fingerprint == manifest.fingerprint and not damaged:
+    if history.head and history.head.stored == manifest.stored and not damaged:
         return False
     history.kept = whole  # A version that no longer loads is not kept.
     _commit(job, lease, manifest, keep)
@@ -124,9 +128,14 @@ def _commit(job: Job, lease: Lease, manifest: Manifest, keep: int) -> None:
     job.history.commit(manifest, keep)
 
 
-def _lay_out(chunks: Sequence[Saved], keepable: Mapping[str, File]) -> list[File | list[Saved]]:
-    """The version's files in order: those that stay, and the chunks of each one to be written."""
-    layout: list[File | list[Saved]] = []
+def _lay_out(
+    chunks: Sequence[StoredChunk], keepable: Mapping[str, File], any_schema: bool
+) -> list[File | list[StoredChunk]]:
+    """A step's files in order: those that stay, and the chunks of each one to be written.
+
+    Without `any_schema`, only chunks of the same schema share a file.
+    """
+    layout: list[File | list[StoredChunk]] = []
     at = size = 0
     while at < len(chunks):
         saved = chunks[at]
@@ -137,8 +146,10 @@ def _lay_out(chunks: Sequence[Saved], keepable: Mapping[str, File]) -> list[File
                 layout.append(file)
                 at += len(run)
                 continue
-        if saved.size < _LARGE and layout and isinstance(layout[-1], list) and size < _JOINED:
-            layout[-1].append(saved)
+        group = layout[-1] if layout and isinstance(layout[-1], list) else []
+        fits = saved.size < _LARGE and size < _JOINED
+        if group and fits and (any_schema or group[0].own_schema == saved.own_schema):
+            group.append(saved)
             size += saved.section.ledger.end - saved.section.ledger.start + saved.size
         else:
             layout.append([saved])
@@ -150,12 +161,18 @@ def _lay_out(chunks: Sequence[Saved], keepable: Mapping[str, File]) -> list[File
     if len(small) > _MOST_SMALL_FILES + len(layout) // 2 and not all(
         isinstance(group, File) for group in layout
     ):
-        return _lay_out(chunks, {n: file for n, file in keepable.items() if n not in small})
+        large = {name: file for name, file in keepable.items() if name not in small}
+        return _lay_out(chunks, large, any_schema)
     return layout
 
 
-def _store(folder: Folder, checkpoints: str, schema: pa.Schema, group: list[Saved]) -> File:
-    name, first = new_data_name(), group[0]
+def _store(
+    folder: Folder, checkpoints: str, output: pa.Schema | None, group: list[StoredChunk]
+) -> File:
+    """A file of the `output` schema, or with None a file of an earlier step's results."""
+    first = group[0]
+    name = new_data_name("_results/step" if output is None else "data/part")
+    schema = first.schema if output is None else output
     if len(group) == 1 and first.folder.url == checkpoints and same_schema(first.schema, schema):
         folder.copy(first.folder, first.name, name)
         return File(name, Part([first.stored_schema], [first.section]))
@@ -166,7 +183,7 @@ def _store(folder: Folder, checkpoints: str, schema: pa.Schema, group: list[Save
 
 
 def _cast(folder: Folder, schema: pa.Schema, features: Mapping[str, Any], file: File) -> File:
-    name, own = new_data_name("cast"), schema.serialize().to_pybytes()
+    name, own = new_data_name("data/cast"), schema.serialize().to_pybytes()
     contents = (
         Content(saved.section, own, serialized(cast(saved.table(), schema, features)), b"")
         for saved in file.part.saved(folder, file.name)

@@ -1,7 +1,6 @@
 """Looking at a job from outside a run."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -9,13 +8,13 @@ from typing import Any
 import msgspec
 
 from prefect_chunks.storage.cleanup import record_stamps
-from prefect_chunks.storage.errors import DamageError, NotPublishedError
+from prefect_chunks.storage.errors import NotPublishedError
 from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.inventory import take_inventory
 from prefect_chunks.storage.job import CHECKPOINT, MARKER, Job
+from prefect_chunks.storage.kept import chunks_in, kept_files
 from prefect_chunks.storage.lease import holder
-from prefect_chunks.storage.parts import Section, read_footer
-from prefect_chunks.storage.versions import PLAN, STATE, job_folder, read_cache
+from prefect_chunks.storage.versions import STATE, STEPS, job_folder, read_cache
 
 
 class _LastPlan(msgspec.Struct):
@@ -30,10 +29,12 @@ class Status:
     rows: int
     errors: int
     chunks: int
-    """How many the latest run planned."""
+    """How many the latest run has planned, over the steps that it has reached."""
     chunks_done: int
     unpublished_calls: int
     """Calls that are saved in checkpoints, for a later run to reuse."""
+    kept_bytes: int
+    """The size of the results that no kept version uses, which stay for `keep_results` days."""
 
 
 def find_job(
@@ -52,15 +53,10 @@ def status(
     job = find_job(output, storage_options, checkpoints)
     head = job.history.head
 
-    def section(name: str) -> Section | None:
-        with suppress(FileNotFoundError, DamageError):  # A running job may have just deleted it.
-            return read_footer(job.checkpoints, name, job.pending[name].size).sections[0]
-        return None
-
     names = [n for n in job.pending if (m := CHECKPOINT.fullmatch(n)) and int(m[1]) >= job.computed]
-    pending = [found for found in job.checkpoints.each(section, names) if found]
+    pending = [s.section for s in chunks_in(job.checkpoints, [(n, job.pending[n]) for n in names])]
     stored = [*pending, *(s for manifest in job.history.kept.values() for s in manifest.sections)]
-    keys = (read_cache(job.folder, PLAN, _LastPlan) or _LastPlan()).keys
+    keys = (read_cache(job.folder, STEPS, _LastPlan) or _LastPlan()).keys
     return Status(
         running=holder(job.folder) is not None,
         version=head.version if head else None,
@@ -70,6 +66,7 @@ def status(
         chunks=len(keys),
         chunks_done=len({s.key for s in stored}.intersection(keys)),
         unpublished_calls=sum(s.calls for s in pending),
+        kept_bytes=sum(stat.size for stat in kept_files(job).values()),
     )
 
 

@@ -24,10 +24,10 @@ from pathlib import Path
 
 import msgspec
 
+from prefect_chunks.storage.checksums import digest, to_checked_json
 from prefect_chunks.storage.errors import StorageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder
 from prefect_chunks.storage.local import sync_folder
-from prefect_chunks.storage.sealed import digest, seal
 from prefect_chunks.storage.versions import read_cache
 
 OURS = ".checkpoints"
@@ -180,8 +180,8 @@ class StepFolder:
                     "this step has no checkpoint. Earlier ones are safe. Save it again."
                 )
             stamps = {path: _stamp(stat) for path, stat in zip(paths, stats, strict=True) if stat}
-            self.ours.write(f"{name.text}.json", [seal(Record(stamps, metrics))])
-            self.ours.write(marker, [seal(Pending([]))])
+            self.ours.write(f"{name.text}.json", [to_checked_json(Record(stamps, metrics))])
+            self.ours.write(marker, [to_checked_json(Pending([]))])
             _to_clear.add(marker)
         except BaseException:
             with suppress(StorageError):
@@ -203,7 +203,9 @@ class StepFolder:
             # Of two saves that want one name, at least one sees the other here and steps back.
             others = [n for m, n in self._pending(self.ours.list(name.text)).items() if m != marker]
             if name not in others and not self._exists(name):
-                self.ours.write(marker, [seal(Pending([name.text + tail for tail in tails]))])
+                self.ours.write(
+                    marker, [to_checked_json(Pending([name.text + tail for tail in tails]))]
+                )
                 return name, marker
             self.ours.delete([marker])
             stamped = True
@@ -214,7 +216,7 @@ class StepFolder:
 
     def _mark(self, name: Name, pending: Pending) -> str:
         marker = f"{name.text}.{_owner()}.pending"
-        self.ours.write(marker, [seal(pending)])
+        self.ours.write(marker, [to_checked_json(pending)])
         return marker
 
     def _move(self, staged: Path, name: Name) -> None:
@@ -240,7 +242,7 @@ class StepFolder:
                 self.folder.sub(name.text).remove_empty(empty)
             record = self.record(name)
             if pending.keep_metrics and record and record.metrics != "{}":
-                self.ours.write(f"{name.text}.json", [seal(Record({}, record.metrics))])
+                self.ours.write(f"{name.text}.json", [to_checked_json(Record({}, record.metrics))])
             else:
                 self.ours.delete([f"{name.text}.json"])
         self.ours.delete([marker])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from prefect_chunks.storage.checksums import FORMAT, digest
 from prefect_chunks.storage.columns.notes import for_datasets
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.columns.tables import as_table, concat, conform, typed, with_ranges
@@ -26,7 +27,6 @@ from prefect_chunks.storage.parts import (
     write_checkpoint,
     write_part,
 )
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import INFO, STATE, new_data_name
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class CheckpointStore:
                 f"Chunk {id} is a {type(dataset).__name__}, not a Dataset, DataFrame or Arrow "
                 "table. Nothing was saved."
             )
-        write_checkpoint(self.folder, _name(id), Section(key, code), table)
+        write_checkpoint(self.folder, _name(id), Section(key, code, format=FORMAT), table)
 
     def load(self, id: int, *, key: str | None = None) -> "Dataset | None":
         """The chunk's dataset. None if it is absent, or was not saved with this `key`."""
@@ -94,7 +94,7 @@ class CheckpointStore:
             )
         if n is None and not ids:
             raise ChunksError(f"{self.folder} holds no finished checkpoint. Check the path.")
-        versions = {found[id][0].work: id for id in ids if found[id][0].work}
+        versions = {found[id][0].fingerprint: id for id in ids if found[id][0].fingerprint}
         if len(versions) > 1:
             raise ChunksError(
                 f"Chunks {sorted(versions.values())} in {self.folder} come from different versions "

@@ -17,6 +17,13 @@ import msgspec
 import pyarrow as pa
 
 from prefect_chunks.storage.access import options_for
+from prefect_chunks.storage.checksums import (
+    FORMAT,
+    digest,
+    from_checked_json,
+    require_known_format,
+    to_checked_json,
+)
 from prefect_chunks.storage.errors import (
     DamageError,
     LeaseLostError,
@@ -24,18 +31,18 @@ from prefect_chunks.storage.errors import (
     UsageError,
 )
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
-from prefect_chunks.storage.parts import Part, Saved, Section
+from prefect_chunks.storage.parts import Part, Section, StoredChunk
 from prefect_chunks.storage.retention import highest
-from prefect_chunks.storage.sealed import FORMAT, digest, require_known_format, seal, unseal
 
 T = TypeVar("T")
 STATE = "state.json"
 INFO = "dataset_info.json"
 STAMPS = "_versions/stamps.json"
 PLAN = "_versions/plan.json"
-GENERATION_PART = "the generation (refresh)"
+STEPS = "_versions/steps.json"
+DIGESTS = "_versions/digests.json"
 MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
-DATA = re.compile(r"data/(part|cast)-[0-9a-f]{24}\.arrow")
+DATA = re.compile(r"(data/part|data/cast|_results/step)-[0-9a-f]{24}\.arrow")
 RECEIPTS = re.compile(r"_versions/export-[0-9a-f]{16}\.json")
 _OURS = "_prefect_chunks"
 
@@ -62,15 +69,23 @@ class Manifest(msgspec.Struct):
     computed: int = 0
     """The latest version that came from a run. It is lower than `version` after a rollback."""
     origin: str = "run"
+    earlier: list[list[File]] = []
+    """For each step before the last, the files of its results."""
 
     @property
     def sections(self) -> list[Section]:
-        return [section for file in self.files for section in file.part.sections]
+        """The chunks of every step."""
+        return [s for files in self.steps for file in files for s in file.part.sections]
+
+    @property
+    def steps(self) -> list[list[File]]:
+        return [*self.earlier, self.files]
 
     @property
     def stored(self) -> list[File]:
         """Every file that this version needs."""
-        return [*self.files, *(file.cast for file in self.files if file.cast)]
+        casts = (file.cast for file in self.files if file.cast)
+        return [*(file for files in self.steps for file in files), *casts]
 
     @property
     def schema(self) -> pa.Schema:
@@ -82,16 +97,20 @@ class Manifest(msgspec.Struct):
         return digest([file.shown.name for file in self.files])[:16]
 
     def total(self, count: str) -> int:
-        """The sum of `rows`, `inputs`, `calls` or `errors` over the chunks."""
-        return sum(getattr(section, count) for section in self.sections)
+        """The output's `rows`, the source's `inputs`, or the `calls` or `errors` of all steps."""
+        steps = {"rows": [self.files], "inputs": self.steps[:1]}.get(count, self.steps)
+        return sum(getattr(s, count) for files in steps for f in files for s in f.part.sections)
 
-    def saved(self, folder: Folder) -> list[Saved]:
+    def saved(self, folder: Folder) -> list[StoredChunk]:
         """The chunks as readers see them, in order."""
         return [s for file in self.files for s in file.shown.part.saved(folder, file.shown.name)]
 
-    def uncast(self, folder: Folder) -> list[Saved]:
-        """The chunks from before `features`, which have the ledgers."""
-        return [s for file in self.files for s in file.part.saved(folder, file.name)]
+    def by_step(self, folder: Folder) -> list[list[StoredChunk]]:
+        """Each step's chunks with their ledgers, the last one's from before `features`."""
+        return [[s for f in files for s in f.part.saved(folder, f.name)] for files in self.steps]
+
+    def results(self, folder: Folder) -> list[StoredChunk]:
+        return [saved for chunks in self.by_step(folder) for saved in chunks]
 
 
 def is_export(output: Url) -> bool:
@@ -108,8 +127,8 @@ def job_folder(output: Url, options: Mapping[str, Any] | None = None) -> Folder:
     return folder
 
 
-def new_data_name(kind: str = "part") -> str:
-    return f"data/{kind}-{secrets.token_hex(12)}.arrow"
+def new_data_name(kind: str = "data/part") -> str:
+    return f"{kind}-{secrets.token_hex(12)}.arrow"
 
 
 def _number(name: str) -> int:
@@ -150,13 +169,13 @@ def read_manifest(folder: Folder, version: int | None = None) -> Manifest:
             "raise keep_versions to keep more."
         )
     name = names[max(names) if version is None else version]
-    return unseal(folder.read(name), Manifest, folder.place(name))
+    return from_checked_json(folder.read(name), Manifest, folder.place(name))
 
 
 def read_cache(folder: Folder, name: str, kind: type[T]) -> T | None:
     """A sealed file that only saves time, so that losing it is harmless."""
     with suppress(FileNotFoundError, DamageError):
-        return unseal(folder.read(name), kind, folder.place(name))
+        return from_checked_json(folder.read(name), kind, folder.place(name))
     return None
 
 
@@ -165,7 +184,8 @@ def _lost_generation(folder: Folder) -> str | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         return str(json.loads(folder.read(STATE))[_OURS]["generation"])
     plan = read_cache(folder, PLAN, dict[str, Any]) or {}
-    return plan.get("recipe", {}).get(GENERATION_PART)  # type: ignore[no-any-return]
+    in_format_1 = plan.get("recipe", {}).get("the generation (refresh)")
+    return plan.get("generation", in_format_1)  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -215,7 +235,7 @@ class History:
     def commit(self, manifest: Manifest, keep: int) -> None:
         """Make `manifest` the current version, unless another run has committed meanwhile."""
         name = f"_versions/{manifest.version:06}-{secrets.token_hex(8)}.json"
-        self.folder.write(name, [seal(manifest)])
+        self.folder.write(name, [to_checked_json(manifest)])
         manifests = {**self.kept, name: manifest}
         kept = highest(manifests, keep, _number)
         state = self.folder.swap(STATE, _state(manifest, kept), self.state)

@@ -4,19 +4,18 @@ import asyncio
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from prefect import Task
-from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 
-from prefect_chunks.engine.transform.drift import undrifted, watching_drift
-from prefect_chunks.engine.transform.version import recipe_of
+from prefect_chunks.engine.fingerprint.code import calling_here, fingerprint_of
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.store import CheckpointStore
-from prefect_chunks.tasks.chunk import mark_cached
+from prefect_chunks.tasks.cache import Checkpoint, cache_options
 
 
 class _CodeVersion:
@@ -34,9 +33,9 @@ class _CodeVersion:
     def held(self) -> Iterator[str]:
         with self._lock:
             if not self._running and not self._fixed:
-                recipe = recipe_of([self._function], {})
-                self._version = undrifted(recipe, [self._function]).code_version
-                self._watch.enter_context(watching_drift(recipe, [self._function], {}))
+                code = fingerprint_of([self._function], {})
+                self._version = code.code_version
+                self._watch.enter_context(calling_here(code, [self._function], {}))
             self._running += 1
         try:
             yield self._fixed or self._version
@@ -66,38 +65,52 @@ def checkpointed(
         first = next(iter(signature.parameters))
         code = _CodeVersion(function, version)
 
-        def identify(work: str, args: Any, kwargs: Any) -> tuple[int, str]:
+        def identify(work: str, parameters: Mapping[str, Any]) -> tuple[int, str]:
+            others = {name: value for name, value in parameters.items() if name != first}
+            return parameters[first], digest(work, fingerprint_of([], others).arguments_version)
+
+        def checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:
+            with code.held() as work:
+                id, key = identify(work, parameters)
+            return Checkpoint(f"{id}-{key}", lambda: store.load(id, key=key))
+
+        @contextmanager
+        def attempt(
+            args: Any, kwargs: Any
+        ) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+            """Yields how to look for the checkpoint once more, and how to save a result as that."""
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            id = bound.arguments.pop(first)
-            return id, digest(work, recipe_of([], bound.arguments).arguments)
 
-        def saved(result: Any, id: int, key: str, work: str) -> Any:
-            store.save(result, id, key=key, code=work)
-            return result if type(result).__name__ == "Dataset" else store.load(id)
+            def save(result: Any) -> Any:
+                store.save(result, id, key=key, code=work)
+                return result if type(result).__name__ == "Dataset" else store.load(id)
+
+            with code.held() as work:
+                id, key = identify(work, bound.arguments)
+                yield lambda: None if _is_refresh() else store.load(id, key=key), save
 
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            with code.held() as work:
-                id, key = identify(work, args, kwargs)
-                if (found := store.load(id, key=key)) is None:
-                    return saved(function(*args, **kwargs), id, key, work)
-            mark_cached()
-            return found
+            with attempt(args, kwargs) as (load, save):
+                found = load()
+                return save(function(*args, **kwargs)) if found is None else found
 
         @functools.wraps(function)
         async def run_async(*args: Any, **kwargs: Any) -> Any:
-            with code.held() as work:
-                id, key = identify(work, args, kwargs)
-                if (found := await asyncio.to_thread(store.load, id, key=key)) is None:
-                    result = await function(*args, **kwargs)
-                    return await asyncio.to_thread(saved, result, id, key, work)
-            await mark_cached()
-            return found
+            with attempt(args, kwargs) as (load, save):
+                if (found := await asyncio.to_thread(load)) is not None:
+                    return found
+                return await asyncio.to_thread(save, await function(*args, **kwargs))
 
         name = function.__name__.strip("<>")
-        defaults = {"task_run_name": f"{name} chunk {{{first}}}", "persist_result": False}
+        defaults = {"task_run_name": f"{name} chunk {{{first}}}", "refresh_cache": False}
         wrapper = run_async if inspect.iscoroutinefunction(function) else run
-        return Task(wrapper, **{**defaults, **task_options, "cache_policy": NO_CACHE})
+        return Task(wrapper, **{**defaults, **task_options, **cache_options(checkpoint_of)})
 
     return decorate
+
+
+def _is_refresh() -> bool:
+    context = TaskRunContext.get()
+    return bool(context and context.task.refresh_cache)

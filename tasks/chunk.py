@@ -1,33 +1,27 @@
-"""The chunk task. Its checkpoint is its only cache record, so no second record can go stale."""
+"""The task for one chunk of one step. Its checkpoint is its cache record."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.transactions import get_transaction
 
-from prefect_chunks.engine.chunk import Outcome
+from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.storage.errors import ChunksError
+from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.tasks.cache import Checkpoint, cache_options
 
 CHUNK_TASK, HELPER_TASK = "process-chunk", "prepare-chunks"
-
-
-def mark_cached() -> Any:
-    """End the running task as `Cached`. In an async task, await the result.
-
-    Prefect gives that name to a task whose transaction was committed before it returned. Its own
-    cache is not used to decide, because it takes a storage outage for a miss.
-    """
-    transaction: Any = get_transaction()
-    return transaction.commit() if transaction else None
 
 
 class Work:
     """A call for a task to make. Prefect neither looks inside it nor shows it."""
 
-    def __init__(self, name: str, call: Callable[[], Any] | None = None) -> None:
-        self.name, self.call = name, call
+    def __init__(
+        self, name: str, call: Callable[[], Any], key: str = "", saved: StoredChunk | None = None
+    ) -> None:
+        """`saved` is the checkpoint of `key`, which the plan has found and checked."""
+        self.name, self.call, self.key, self.saved = name, call, key, saved
 
     def __repr__(self) -> str:
         return self.name
@@ -44,28 +38,28 @@ class ChunkError(ChunksError):
         return self.outcome.problem or "The run was stopped. Finished calls are saved."
 
 
+def _checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:
+    work = parameters["work"]
+    return Checkpoint(work.key, lambda: work.saved and Outcome(work.saved))
+
+
 _SETTINGS: dict[str, Any] = {
     "task_run_name": "{work.name}",
-    "cache_policy": NO_CACHE,
-    "persist_result": False,
     "retries": 0,  # Retries are per call, whatever Prefect's default for tasks is set to.
+    "refresh_cache": False,  # The job's `refresh` changes the keys.
 }
 
 
-@task(name=CHUNK_TASK, **_SETTINGS)
-def process_chunk(work: Work) -> Outcome | None:
-    """Turn one chunk into a checkpoint. A chunk that has one has nothing to call."""
-    if work.call is None:
-        mark_cached()
-        return None
+@task(name=CHUNK_TASK, **_SETTINGS, **cache_options(_checkpoint_of))
+def process_chunk(work: Work) -> Outcome:
+    """Turn one chunk into a checkpoint."""
     outcome: Outcome = work.call()
     if outcome.saved is None:
         raise ChunkError(outcome)
     return outcome
 
 
-@task(name=HELPER_TASK, **_SETTINGS)
+@task(name=HELPER_TASK, cache_policy=NO_CACHE, persist_result=False, **_SETTINGS)
 def prepare_chunks(work: Work) -> Any:
     """Plan, check or publish some files on a cluster, so that no row passes through the flow."""
-    assert work.call
     return work.call()

@@ -1,1 +1,1 @@
-"""Running chunks: in this process, in a pool of workers, or on a cluster."""
+"""Doing chunks: in this process, in a pool of workers, or on a cluster."""

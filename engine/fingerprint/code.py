@@ -15,7 +15,7 @@ from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import distribution_of, project_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import Walker
-from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.checksums import digest
 
 # From the digest of a part as some calls in this process left it, to the one that they began with.
 _changed_by_calls: dict[tuple[Any, str, str], str | None] = {}

@@ -19,13 +19,13 @@ from typing import Any
 import xxhash
 
 from prefect_chunks.engine.fingerprint.project import Project
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.folder import open_folder, open_parent
 from prefect_chunks.storage.redact import (
     is_secret_variable,
     without_assigned_secrets,
     without_secrets,
 )
-from prefect_chunks.storage.sealed import digest
 
 ABSENT = "absent"
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)")

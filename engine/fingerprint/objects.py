@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from prefect_chunks.storage.sealed import checksum
+from prefect_chunks.storage.checksums import checksum
 
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _CODE = (types.FunctionType, type)

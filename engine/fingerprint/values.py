@@ -21,8 +21,8 @@ from prefect_chunks.engine.fingerprint import objects
 from prefect_chunks.engine.fingerprint.mentions import Mentions
 from prefect_chunks.engine.fingerprint.objects import SCALARS, attributes, is_a, package_of
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
+from prefect_chunks.storage.checksums import checksum, digest
 from prefect_chunks.storage.redact import MASK, is_surely_secret, secrets_in, without_secrets
-from prefect_chunks.storage.sealed import checksum, digest
 
 
 class ValueHasher(ABC):

@@ -22,7 +22,7 @@ from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
 from prefect_chunks.engine.fingerprint.syntax import Chain
 from prefect_chunks.engine.fingerprint.values import ValueHasher
-from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.checksums import digest
 
 Names = Mapping[str, Any]
 # Where libraries keep what was typed in a class. What else they generate differs between releases.

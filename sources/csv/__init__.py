@@ -23,11 +23,11 @@ from prefect_chunks.sources.csv.numbers import (
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Malformed, Records, Row
 from prefect_chunks.sources.unpacking import wrong_encoding
+from prefect_chunks.storage.checksums import checksum
 from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.tables import to_rows
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.parallel import ahead, lots_of
-from prefect_chunks.storage.sealed import checksum
 
 _LOT = 4 << 20  # Each parse and each look at a column has a fixed cost, so it takes several blocks.
 _PARSED_WHOLE = 4 * _LOT  # For the same reason, the batches of such a piece share one parse.
@@ -175,11 +175,13 @@ def _require_kind(rows: Rows, cells: pa.Array, column: int, kind: str) -> None:
 
 def _surveyed(
     source: Input, header: Header, layout: Layout, evidence: list[Evidence]
-) -> Iterator[framing.Block]:
+) -> Iterator[framing.RecordBytes]:
     """The file's blocks, whose cells are added to the evidence as they pass."""
     asked = _asked_kinds(source, header.names)
 
-    def parse(lot: list[framing.Block]) -> tuple[list[framing.Block], Rows, list[pa.Array]]:
+    def parse(
+        lot: list[framing.RecordBytes],
+    ) -> tuple[list[framing.RecordBytes], Rows, list[pa.Array]]:
         data, spans, _, lines = framing.joined(lot)
         rows = Rows(data, spans, source.place, lines, layout)
         return lot, rows, rows.cells()[0]

@@ -11,13 +11,13 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_chunks.storage.access import options_for
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.tables import conform
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.export.receipts import Receipt, Receipts
 from prefect_chunks.storage.export.writers import WRITERS, Tally
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder, open_parent
 from prefect_chunks.storage.local import final_name
-from prefect_chunks.storage.sealed import digest
 from prefect_chunks.storage.versions import Manifest
 
 SHARD_SIZE = 500_000_000

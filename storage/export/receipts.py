@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import xxhash
 
+from prefect_chunks.storage.checksums import digest, to_checked_json
 from prefect_chunks.storage.folder import Folder, Stat
-from prefect_chunks.storage.sealed import digest, seal
 from prefect_chunks.storage.versions import RECEIPTS, read_cache
 
 
@@ -72,5 +72,5 @@ class Receipts:
             self._store(receipts)
 
     def _store(self, receipts: list[Receipt]) -> None:
-        self._job.write(self._name, [seal(receipts)])
+        self._job.write(self._name, [to_checked_json(receipts)])
         self._own = receipts

@@ -26,12 +26,11 @@ from jobs import (
 )
 from victims import victims
 
-from prefect_chunks import load, map_chunks, status
+from prefect_chunks import load, map_direct, status
 from prefect_chunks.storage.errors import RunFailedError
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.status import find_job, verify
 
-pytestmark = pytest.mark.usefixtures("prefect_server")
 BEFORE, AFTER = [0, 1, 2, 3], [0, 1, 9, 3, 4, 5]
 
 
@@ -41,7 +40,7 @@ def job(numbers, output, log):
         return {"square": row["n"] ** 2, "large": "x" * 4_200_000 * (row["n"] == 4)}
 
     options = {"chunk_size": 2, "workers": 0, "keep_versions": 1, "version": "1"}
-    return map_chunks(numbered(numbers), square, output, **options)
+    return map_direct(numbered(numbers), square, output, **options)
 
 
 def rows(output):
@@ -94,14 +93,14 @@ def slow_job(tmp_path, output, log, count=100, seconds=0.1, options=""):
         f"""
         import os, time
         from jobs import note
-        from prefect_chunks import map_chunks
+        from prefect_chunks import map_direct
 
         def slow(row):
             time.sleep(float(os.environ.get("PAUSE", {seconds})))
             note({log!r}, [row["index"], time.time(), os.getpid()])
             return {{"double": 2 * row["index"]}}
 
-        map_chunks(range({count}), slow, {output!r}, {options})
+        map_direct(range({count}), slow, {output!r}, version="1", {options})
         """,
     )
 
@@ -145,14 +144,14 @@ def test_three_runs_started_together_pay_once_and_all_succeed(tmp_path, place, l
         from pathlib import Path
         from jobs import note
         from servers import wait_until
-        from prefect_chunks import map_chunks
+        from prefect_chunks import map_direct
 
         def once_the_others_wait(row):
             wait_until(lambda: sum("Waiting for" in p.read_text() for p in Path().glob("*.out")) > 1, 150)
             note({log!r}, row["index"])
             return {{}}
 
-        map_chunks(range(20), once_the_others_wait, {place!r}, workers=0, refresh=True)
+        map_direct(range(20), once_the_others_wait, {place!r}, workers=0, refresh=True, version="1")
         """,
     )
     with ExitStack() as stack:
@@ -170,7 +169,7 @@ def test_a_run_paused_past_its_lease_cannot_publish_or_delete(tmp_path, bucket, 
         tmp_path / "job.py",
         f"""
         import os, signal
-        from prefect_chunks import map_chunks
+        from prefect_chunks import map_direct
         from prefect_chunks.storage.s3 import S3Folder
 
         def pause(place):
@@ -181,7 +180,7 @@ def test_a_run_paused_past_its_lease_cannot_publish_or_delete(tmp_path, bucket, 
         swap, listing = S3Folder.swap, S3Folder.list
         S3Folder.swap = lambda f, n, *r: (n == "state.json" and pause("the commit")) or swap(f, n, *r)
         S3Folder.list = lambda f: (f.stat("state.json") and pause("the clean-up")) or listing(f)
-        map_chunks(range(4), lambda row: pause("a call") or {{"by": "sleeper"}}, {bucket!r}, workers=0)
+        map_direct(range(4), lambda row: pause("a call") or {{"by": "sleeper"}}, {bucket!r}, workers=0)
         """,
     )
 
@@ -198,7 +197,7 @@ def test_a_run_paused_past_its_lease_cannot_publish_or_delete(tmp_path, bucket, 
     with servers.process(command, env=short, cwd=tmp_path) as child:
         servers.wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
         transform = lambda row: wake_the_sleeper(row) if row["index"] == 2 else {"by": "successor"}  # noqa: E731
-        result = map_chunks(range(4), transform, bucket, workers=0, chunk_size=1, version="1")
+        result = map_direct(range(4), transform, bucket, workers=0, chunk_size=1, version="1")
     assert result.load()["by"][:] == ["successor"] * 4
 
 
@@ -215,10 +214,10 @@ def test_a_worker_that_dies_fails_or_retries_only_its_chunk(tmp_path, out, log, 
 
     fuse.touch()
     with pytest.raises(RunFailedError, match=f"(?s)1 of 3 chunks.*chunk 1 failed.*{death.name}"):
-        map_chunks(numbered(range(9)), fragile, out, chunk_size=3, workers=2)
+        map_direct(numbered(range(9)), fragile, out, chunk_size=3, workers=2)
     assert sorted(drain(log)) == [0, 1, 2, 3, 6, 7, 8]
     fuse.touch()
-    result = map_chunks(
+    result = map_direct(
         numbered(range(9)), fragile, tmp_path / "other", chunk_size=3, workers=1, retries=1
     )
     assert (result.load().to_list(), Counter(drain(log))) == (squared(range(9)), Counter(range(9)))

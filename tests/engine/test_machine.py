@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from jobs import drain, failing, note, numbered, write_jsonl
 from victims import victims
 
-from prefect_chunks import load, map_chunks
+from prefect_chunks import load, map_direct
 from prefect_chunks.storage.errors import RunFailedError
 
 
@@ -29,7 +29,7 @@ def job(folder, factor, chunk_size):
         return [{**added, "call": call} for added in expand(row["n"], factor)]
 
     options = {"chunk_size": chunk_size, "workers": 0, "keep_versions": 1, "force": True}
-    return map_chunks(f"{folder}/*.jsonl", transform, f"{folder}/out", **options)
+    return map_direct(f"{folder}/*.jsonl", transform, f"{folder}/out", **options)
 
 
 ROWS = st.lists(st.integers(0, 7), max_size=6)
@@ -116,7 +116,6 @@ def machine(run_victim, root):
     return Machine
 
 
-@pytest.mark.usefixtures("prefect_server")
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.slow)])
 def test_any_history_gives_the_rows_and_the_calls_of_a_plain_loop(tmp_path, examples):

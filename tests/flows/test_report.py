@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from operating import Api
 
 from prefect_chunks import map_chunks
-from prefect_chunks.engine.chunk import Outcome
+from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.flows.timeline import timeline
 
 HOSTILE = "<script>x</script> ![x](http://127.0.0.1:1/x) `a` \\| b | **c**\n\n# [d](e) <b>"
@@ -71,7 +71,7 @@ def test_reports_follow_a_job_through_failure_resume_and_growth(report, tmp_path
         "Failed": 0,
         "Not done": 0,
         "Calls made": 1,
-        "Calls saved": 5,
+        "Calls reused": 5,
     }
     assert report(source, squarer(log)).title == "Nothing changed: 6 rows"
     write_jsonl(source, numbered(range(8)))

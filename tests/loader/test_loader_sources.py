@@ -172,10 +172,10 @@ def test_a_state_restores_onto_its_version_for_as_long_as_that_is_kept(place):
 
 
 def test_training_resumes_on_its_version_after_the_flow_publishes_another(tmp_path, prefect_server):
-    from prefect_chunks import map_chunks
+    from prefect_chunks import map_direct
 
     def run(count):
-        map_chunks(
+        map_direct(
             range(count), lambda row: {"id": 2 * row["index"]}, output, chunk_size=7, workers=0
         )
         return Loader(output, 4, shuffle=True)

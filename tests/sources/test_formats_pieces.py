@@ -11,9 +11,9 @@ from reading import planned, write_stream
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.checked import Checked
 from prefect_chunks.sources.model import Cut, Input
+from prefect_chunks.storage.checksums import checksum
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import open_folder
-from prefect_chunks.storage.sealed import checksum
 
 MB = 1 << 20
 FINE = Cut(size=8 * MB, align=100, fine=MB // 4)

@@ -53,14 +53,13 @@ class Hub(BaseHTTPRequestHandler):
         self._reply(200, [entry for entry in self._entries() if entry["path"] in wanted])
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_a_hub_dataset_is_read_and_an_edit_of_the_same_size_costs_one_call(tmp_path, out):
     table = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(numbered([1, 2])), table)
     code = f"""
-        from prefect_chunks import map_chunks
+        from prefect_chunks import map_direct
         source = "hf://datasets/owner/rows/data/*"
-        print(map_chunks(source, lambda row: {{"twice": 2 * row["n"]}}, {out!r}).calls)
+        print(map_direct(source, lambda row: {{"twice": 2 * row["n"]}}, {out!r}).calls)
     """
     job = script(tmp_path / "job.py", code)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:

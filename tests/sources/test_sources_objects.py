@@ -5,15 +5,14 @@ import dataclasses
 import pytest
 from jobs import environment, run, script
 
-from prefect_chunks import map_chunks
+from prefect_chunks import map_direct
 from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.storage.errors import RunFailedError, SourceError
 
-pytestmark = pytest.mark.usefixtures("prefect_server")
 JOB = """
 import dataclasses, pickle, sys
 import numpy as np, pydantic
-from prefect_chunks import map_chunks
+from prefect_chunks import map_direct
 
 class Question(pydantic.BaseModel):
     text: str
@@ -37,7 +36,7 @@ if source == "pickle":
     with open("rows", "wb") as file:
         pickle.dump(rows, file)
     rows, options["format"] = "rows", "pickle"
-result = map_chunks(rows, look, "out", **options)
+result = map_direct(rows, look, "out", **options)
 assert result.load()["right"][:] == [True] * count
 print("calls:", result.calls)
 """
@@ -82,7 +81,7 @@ def test_another_process_pays_only_for_new_rows(tmp_path, values, source):
 def test_a_rows_methods_see_what_the_transform_set_up(tmp_path):
     code = """
         import dataclasses, pytest
-        from prefect_chunks import ChunksError, map_chunks
+        from prefect_chunks import ChunksError, map_direct
         STATE = {}
 
         @dataclasses.dataclass
@@ -96,8 +95,8 @@ def test_a_rows_methods_see_what_the_transform_set_up(tmp_path):
 
         rows = [{"item": None}] * 200 + [{"item": Item(n)} for n in range(99)]
         with pytest.raises(ChunksError, match="define Item in a module"):
-            map_chunks(rows, Step, "out", workers=2)
-        assert map_chunks(rows, Step, "out").load()["saw"][200:] == ["loaded"] * 99
+            map_direct(rows, Step, "out", workers=2)
+        assert map_direct(rows, Step, "out").load()["saw"][200:] == ["loaded"] * 99
     """
     done = run(script(tmp_path / "job.py", code), cwd=tmp_path, timeout=120)
     assert "so it runs in this one" in done.stderr
@@ -109,7 +108,7 @@ def test_a_row_that_cannot_be_pickled_is_refused(out):
         n: int
 
     with pytest.raises(SourceError, match=r"rows 0 to 0 cannot be pickled.*Local"):
-        map_chunks([{"value": Local(1)}], lambda row: {}, out)
+        map_direct([{"value": Local(1)}], lambda row: {}, out)
 
 
 class Document:
@@ -126,7 +125,7 @@ def test_a_row_that_cannot_be_unpickled_is_named(tmp_path, out, workers):
     rows = [{"value": None}, {"value": Document(path)}]
     path.unlink()
     with pytest.raises(RunFailedError, match=r"row 1 holds an object .*FileNotFoundError"):
-        map_chunks(rows, lambda row: {"n": 1}, out, workers=workers, remove_columns=["value"])
+        map_direct(rows, lambda row: {"n": 1}, out, workers=workers, remove_columns=["value"])
 
 
 def test_a_row_has_the_same_blob_beside_any_other():

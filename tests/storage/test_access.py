@@ -6,7 +6,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from jobs import numbered, write_jsonl
 
-from prefect_chunks import Loader, map_chunks, plan
+from prefect_chunks import Loader, map_direct, plan
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.export import export
@@ -92,9 +92,8 @@ def test_a_loader_opens_each_store_with_its_own_options(seen, tmp_path):
     assert seen == {"hf": {}, "gs": TOKEN}
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_an_export_to_another_protocol_does_not_get_the_jobs_options(seen):
-    result = map_chunks(HF, None, "gs://out", storage_options=TOKEN, workers=0)
+    result = map_direct(HF, None, "gs://out", storage_options=TOKEN, workers=0)
     assert result.load().to_list() == numbered([0])
     job = job_folder("gs://out", TOKEN)
     assert export(job, read_manifest(job), "hf://datasets/a/b/out.jsonl", TOKEN).rows == 1

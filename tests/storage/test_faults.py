@@ -6,11 +6,9 @@ import subprocess
 import threading
 
 import pytest
-import servers
 from jobs import (
     checkpoints,
     drain,
-    environment,
     noted,
     numbered,
     run,
@@ -20,11 +18,9 @@ from jobs import (
 )
 from proxy import proxy
 
-from prefect_chunks import load, map_chunks, status
-from prefect_chunks.engine import journal
+from prefect_chunks import load, map_direct, status
+from prefect_chunks.engine.execution import journal
 from prefect_chunks.storage.errors import RunFailedError
-
-pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 @pytest.fixture
@@ -35,7 +31,7 @@ def flaky(s3_server):
 
 def through(flaky, count, bucket, log, **config):
     options = {"endpoint_url": flaky.url, "config_kwargs": config}
-    return map_chunks(
+    return map_direct(
         numbered(range(count)),
         squarer(log),
         bucket,
@@ -91,7 +87,7 @@ def test_no_calls_are_made_for_long_while_results_cannot_be_saved(bucket, flaky,
     flaky.fault = lambda method, path: 403 if "_checkpoints" in path else None
     options = {"storage_options": {"endpoint_url": flaky.url}, "rate_limit": "20/second"}
     with pytest.raises(RunFailedError, match="Could not write"):
-        map_chunks(numbered(range(500)), squarer(log), bucket, chunk_size=500, workers=0, **options)
+        map_direct(numbered(range(500)), squarer(log), bucket, chunk_size=500, workers=0, **options)
     assert len(noted(log)) < 250
 
 
@@ -103,11 +99,11 @@ def test_a_full_disk_keeps_the_old_version_and_the_finished_work(tmp_path, log):
         tmp_path / "job.py",
         """
         import os, subprocess, pytest
-        from prefect_chunks import ChunksError, load, map_chunks
+        from prefect_chunks import ChunksError, load, map_direct
 
         def job(count):
             grow = lambda row: {"text": "x" * 100_000}
-            return map_chunks(range(count), grow, "disk/out", chunk_size=1, workers=0)
+            return map_direct(range(count), grow, "disk/out", chunk_size=1, workers=0)
 
         def disk(options):
             subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", "disk"], check=True)
@@ -126,34 +122,3 @@ def test_a_full_disk_keeps_the_old_version_and_the_finished_work(tmp_path, log):
         """,
     )
     assert run([*private_mounts, *command], cwd=tmp_path).stdout == "0 True\n"
-
-
-@pytest.mark.slow
-def test_a_job_outlives_its_prefect_server(tmp_path, out, log):
-    command = script(
-        tmp_path / "job.py",
-        f"""
-        import os, time
-        from jobs import note
-        from prefect_chunks import map_chunks
-
-        def wait(row):
-            note({log!r}, row["index"])
-            while row["index"] == 2 and not os.path.exists({str(tmp_path / "gone")!r}):
-                time.sleep(0.05)
-            return {{}}
-
-        assert map_chunks(range(8), wait, {out!r}, chunk_size=1, workers=0).rows == 8
-        """,
-    )
-    server = servers.prefect()
-    with servers.process(
-        command, env=environment(PREFECT_API_URL=server.__enter__(), PREFECT_CLIENT_MAX_RETRIES="1")
-    ) as child:
-        try:
-            servers.wait_until(lambda: 2 in noted(log))
-        finally:
-            server.__exit__(None, None, None)
-        (tmp_path / "gone").touch()
-        assert child.wait(240) == 0
-    assert drain(log) == load(out)["index"][:] == list(range(8))

@@ -15,7 +15,7 @@ import pytest
 import servers
 from jobs import drain, environment, files, numbered, run, script, squared, squarer, write_jsonl
 
-from prefect_chunks import Loader, StepCheckpoints, load, map_chunks
+from prefect_chunks import Loader, StepCheckpoints, load, map_direct
 from prefect_chunks.storage.errors import StorageError
 from prefect_chunks.storage.folder import open_folder
 
@@ -104,13 +104,12 @@ def test_a_server_that_cannot_be_reached_is_a_storage_error():
         open_folder(f"sftp://127.0.0.1:{servers.free_port()}/a", servers.SFTP_LOGIN).stat("b")
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_a_job_over_sftp_calls_only_for_new_rows(tmp_path, log):
     with servers.sftp(tmp_path) as url:
         options = {"storage_options": servers.SFTP_LOGIN, "chunk_size": 2, "workers": 1}
         for count, called in ((4, [0, 1, 2, 3]), (6, [4, 5])):
             write_jsonl(tmp_path / "in/rows.jsonl", numbered(range(count)))
-            result = map_chunks(f"{url}/in", squarer(log), f"{url}/out", **options)
+            result = map_direct(f"{url}/in", squarer(log), f"{url}/out", **options)
             assert (result.load().to_list(), drain(log)) == (squared(range(count)), called)
 
 
@@ -131,9 +130,8 @@ def test_a_mount_need_not_sync_folders_but_must_sync_files(tmp_path, monkeypatch
             folder.write("a/file", [b"y"])
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_working_on_a_loaded_dataset_leaves_no_files_in_the_job(out, tmp_path):
-    map_chunks(numbered(range(6)), None, out, chunk_size=2, workers=0)
+    map_direct(numbered(range(6)), None, out, chunk_size=2, workers=0)
     before, dataset = files(out), load(out)
     assert dataset.map(lambda row: {"m": -row["n"]})["m"][-1] == -5
     odd = dataset.select(range(3, 6)).filter(lambda row: row["n"] % 2)

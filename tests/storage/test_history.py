@@ -2,15 +2,13 @@
 
 import json
 import os
-import shutil
 import uuid
-from pathlib import Path
 
 import datasets
 import pytest
 from jobs import drain, failing, files, numbered, squared, squarer
 
-from prefect_chunks import CheckpointStore, load, load_errors, map_chunks
+from prefect_chunks import load, map_direct
 from prefect_chunks.cli import main
 from prefect_chunks.storage.errors import (
     DamageError,
@@ -22,11 +20,9 @@ from prefect_chunks.storage.errors import (
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.versions import read_manifest
 
-pytestmark = pytest.mark.usefixtures("prefect_server")
-
 
 def publish(numbers, output, log, **options):
-    return map_chunks(numbered(numbers), squarer(log), output, chunk_size=2, workers=0, **options)
+    return map_direct(numbered(numbers), squarer(log), output, chunk_size=2, workers=0, **options)
 
 
 def test_versions_share_files_and_are_pruned_only_after_a_commit(place, log):
@@ -119,7 +115,7 @@ def test_damage_to_any_record_costs_no_calls(out, log, victim, harm):
 def test_losing_the_manifest_of_a_refresh_keeps_the_refreshed_rows(out, keep, also):
     def run(**options):
         options |= {"workers": 0, "keep_versions": keep}
-        return map_chunks(range(4), lambda row: {"id": uuid.uuid4().hex}, out, **options)
+        return map_direct(range(4), lambda row: {"id": uuid.uuid4().hex}, out, **options)
 
     run()
     fresh, folder = run(refresh=True).load().to_list(), open_folder(out)
@@ -141,23 +137,12 @@ def test_a_newer_format_is_refused_untouched(out, log, victim):
     (name,) = (name for name in files(out) if name.startswith(victim))
     newer = (
         folder.read(name)
-        .replace(b'"format":1', b'"format":2')
-        .replace(b'"format": 1', b'"format": 2')
+        .replace(b'"format":2', b'"format":3')
+        .replace(b'"format": 2', b'"format": 3')
     )
     folder.write(name, [newer])
     before = files(out)
     for action in (lambda: load(out), lambda: publish(range(6), out, log)):
-        with pytest.raises(NewerFormatError, match=r"format 2.*Upgrade"):
+        with pytest.raises(NewerFormatError, match=r"format 3.*Upgrade"):
             action()
     assert files(out) == before
-
-
-def test_what_format_1_stored_still_opens_and_is_reused(tmp_path):
-    """The sample has a published version with a row set aside, and a failed run's checkpoints."""
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path, dirs_exist_ok=True)
-    job = tmp_path / "job"
-    assert load(job).to_list() == squared([0, 1, 3])
-    assert load_errors(job)["input"][:] == ['{"n": 2}']
-    result = publish(range(8), job, tmp_path / "log", version="sample")
-    assert (drain(tmp_path / "log"), result.load().to_list()) == ([2, 7], squared(range(8)))
-    assert CheckpointStore(tmp_path / "store").collect(2).to_list() == numbered([0, 1])

@@ -7,10 +7,10 @@ import pytest
 import servers
 from proxy import proxy
 
+from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.errors import LeaseLostError, StorageError
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.lease import LEASE, hold, holder
-from prefect_chunks.storage.sealed import seal
 
 DAY = 86_400
 
@@ -48,7 +48,7 @@ def distant(front, bucket):
 
 def claim_from_another_host(folder, skew, seconds):
     claim = {"token": "other", "expires": time.time() + skew + seconds, "seconds": seconds}
-    folder.write(LEASE, [seal(claim)])
+    folder.write(LEASE, [to_checked_json(claim)])
 
 
 def test_a_holder_whose_clock_is_behind_keeps_its_lease(folder):

@@ -13,7 +13,7 @@ import trustme
 from jobs import drain, numbered, run, script, squared, squarer, write_jsonl
 from proxy import proxy
 
-from prefect_chunks import Loader, load, map_chunks
+from prefect_chunks import Loader, load, map_direct
 from prefect_chunks.flows.credentials import _from_aws
 from prefect_chunks.storage.errors import StorageError, UsageError
 from prefect_chunks.storage.folder import open_folder
@@ -44,7 +44,7 @@ def fail_next(front, fault, count):
 
 def job(front, bucket, transform):
     options = {"storage_options": {"endpoint_url": front.url}, "chunk_size": 2, "workers": 0}
-    return map_chunks(numbered(range(6)), transform, bucket, **options)
+    return map_direct(numbered(range(6)), transform, bucket, **options)
 
 
 @pytest.mark.usefixtures("patient")
@@ -125,7 +125,6 @@ def test_a_read_fails_on_silence_and_not_on_length(front, bucket, monkeypatch):
         folder.read("file")
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_a_store_that_takes_etags_without_quotes_publishes(front, bucket, log):
     front.condition = lambda header, value: 412 if '"' in value else None
     assert job(front, bucket, None).version == 1
@@ -137,7 +136,6 @@ def test_a_store_that_takes_etags_without_quotes_publishes(front, bucket, log):
     assert folder.swap("file", b"late", first) is None
 
 
-@pytest.mark.usefixtures("prefect_server")
 @pytest.mark.parametrize(
     ("answers", "cause"),
     [
@@ -172,7 +170,6 @@ def test_a_forbidden_key_is_absent_only_if_a_listing_shows_that(front, bucket):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("prefect_server")
 @pytest.mark.skipif(not servers.is_minio(), reason="moto enforces no policy")
 def test_a_job_works_under_a_policy_for_its_prefixes(bucket, log):
     write_jsonl(f"{bucket}/in/rows.jsonl", numbered(range(4)))
@@ -192,7 +189,7 @@ def test_a_job_works_under_a_policy_for_its_prefixes(bucket, log):
     with pytest.raises(StorageError, match="Access Denied"):
         open_folder(bucket, options).list()
     for source in ("in", "in/", "in/*.jsonl"):
-        result = map_chunks(
+        result = map_direct(
             f"{bucket}/{source}", squarer(log), f"{bucket}/out", storage_options=options, workers=1
         )
         assert result.load().to_list() == squared(range(4))

@@ -12,9 +12,9 @@ from datasets import Dataset
 from proxy import proxy
 
 from prefect_chunks import CheckpointStore, ChunksError
+from prefect_chunks.storage.checksums import FORMAT
 from prefect_chunks.storage.errors import NewerFormatError, SchemaConflictError, StorageError
 from prefect_chunks.storage.folder import open_folder
-from prefect_chunks.storage.sealed import FORMAT
 
 
 @pytest.fixture(scope="module")

@@ -11,12 +11,10 @@ import httpx
 import pytest
 from jobs import drain, failing, note, noted, numbered, squared, squarer
 
-from prefect_chunks import load_errors, map_chunks
-from prefect_chunks.engine import journal
-from prefect_chunks.engine.transform.calling import retry_after
+from prefect_chunks import load_errors, map_direct
+from prefect_chunks.engine.execution import journal
+from prefect_chunks.engine.execution.calling import retry_after
 from prefect_chunks.storage.errors import RunFailedError
-
-pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 def too_many_requests(wait):
@@ -34,7 +32,7 @@ def test_a_retry_repeats_only_its_call_on_a_fresh_row_after_the_wait_asked_for(o
             raise too_many_requests("1")
         return row
 
-    result = map_chunks([{"n": n, "seen": []} for n in range(3)], flaky, out, retries=2, workers=0)
+    result = map_direct([{"n": n, "seen": []} for n in range(3)], flaky, out, retries=2, workers=0)
     calls = noted(log)
     assert ([n for n, _ in calls], result.load()["seen"][:]) == ([0, 1, 1, 2], [[1]] * 3)
     assert calls[2][1] - calls[1][1] >= 1
@@ -55,17 +53,17 @@ def test_a_timeout_interrupts_an_async_call_and_keeps_any_result_that_arrives(ou
         time.sleep(0.3 * row["n"])  # Late, but it arrives.
         return {"square": row["n"] ** 2}
 
-    result = map_chunks(numbered(range(2)), ask, out, timeout=0.1, retries=1)
+    result = map_direct(numbered(range(2)), ask, out, timeout=0.1, retries=1)
     assert (result.load().to_list(), sorted(noted(log))) == (squared(range(2)), [0, 0, 1])
     with pytest.raises(RunFailedError, match=r"timeout=0.1"):
-        map_chunks(range(1), lambda row: asyncio.sleep(1000), f"{out}2", timeout=0.1, workers=0)
+        map_direct(range(1), lambda row: asyncio.sleep(1000), f"{out}2", timeout=0.1, workers=0)
 
 
 @pytest.mark.parametrize(
     "options", [{"workers": 2}, {"concurrency": 50}, {"workers": 2, "concurrency": 8}]
 )
 def test_a_rate_limit_holds_across_workers(out, options):
-    result = map_chunks(
+    result = map_direct(
         range(50), lambda row: {"at": time.monotonic()}, out, rate_limit="20/second", **options
     )
     starts = sorted(result.load()["at"])
@@ -106,13 +104,13 @@ def test_concurrency_is_kept_full_past_one_slow_call(out, kind, chunk_size):
         return count(-1)
 
     transform = on_loop if kind == "async" else in_thread
-    map_chunks(range(total), transform, out, concurrency=200, chunk_size=chunk_size)
+    map_direct(range(total), transform, out, concurrency=200, chunk_size=chunk_size)
     assert state == {"now": 0, "most": 200, "ended": total}
 
 
 def test_failed_rows_are_set_aside_and_alone_retried(place, log):
     def run():
-        return map_chunks(numbered(range(10)), squarer(log), place, max_errors=2, workers=0)
+        return map_direct(numbered(range(10)), squarer(log), place, max_errors=2, workers=0)
 
     failing(log, 2, 5, 7)
     with pytest.raises(RunFailedError, match="cannot square 7"):
@@ -135,7 +133,7 @@ def test_a_failed_batch_is_one_error_and_sets_aside_each_of_its_rows(out):
     def invert(batch):
         return {"inverse": [1 / n for n in batch["index"]]}
 
-    result = map_chunks(range(6), invert, out, batched=True, batch_size=3, max_errors=1, workers=0)
+    result = map_direct(range(6), invert, out, batched=True, batch_size=3, max_errors=1, workers=0)
     assert (result.errors, len(result.load_errors()), result.load()["index"][:]) == (
         3,
         3,
@@ -154,8 +152,8 @@ def test_a_malformed_record_is_named_and_counts_toward_max_errors(
     source.write_text('{"n": 1}\n\n{"n": \n{"n": 3}\n')
     options = {"batched": batched, "workers": 0, "chunk_size": 3}
     with pytest.raises(RunFailedError, match=r"in\.jsonl, line 3: not valid JSON"):
-        map_chunks(source, transform, out, **options)
-    result = map_chunks(source, transform, out, max_errors=1, **options)
+        map_direct(source, transform, out, **options)
+    result = map_direct(source, transform, out, max_errors=1, **options)
     assert (result.load()["n"][:], result.load_errors()["input"][:]) == ([1, 3], ['{"n":'])
 
 
@@ -167,17 +165,17 @@ def test_a_chunk_that_runs_for_long_keeps_few_files_and_all_its_calls(out, log, 
     options = {"chunk_size": 30, "workers": 0}
     failing(log, 29)
     with pytest.raises(RunFailedError):
-        map_chunks(numbered(range(30)), squarer(log), out, rate_limit="15/second", **options)
+        map_direct(numbered(range(30)), squarer(log), out, rate_limit="15/second", **options)
     assert 0 < len(checkpoints(out)) <= 7
     failing(log)
-    result = map_chunks(numbered(range(30)), squarer(log), out, **options)
+    result = map_direct(numbered(range(30)), squarer(log), out, **options)
     assert (result.calls, result.load().to_list()) == (1, squared(range(30)))
 
 
 def test_chunks_that_start_together_share_one_event_loop(monkeypatch):
     from concurrent.futures import ThreadPoolExecutor
 
-    from prefect_chunks.engine.transform import calling
+    from prefect_chunks.engine.execution import calling
 
     real = asyncio.new_event_loop
     monkeypatch.setattr(calling, "_loops", {})

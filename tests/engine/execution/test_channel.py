@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-from prefect_chunks.engine.channel import Channel
+from prefect_chunks.engine.execution.channel import Channel
 
 
 def exchange(talk):

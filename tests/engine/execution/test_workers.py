@@ -1,4 +1,4 @@
-"""Keeping workers busy: starting them early, and reading and writing beside their calls."""
+"""Keeping workers busy: reading and writing beside their calls."""
 
 import os
 import signal
@@ -9,19 +9,17 @@ import uuid
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from jobs import checkpoints, failing, noted, numbered, run, script, squared, squarer, write_jsonl
+from jobs import checkpoints, failing, noted, numbered, squared, squarer, write_jsonl
 from proxy import proxy
 from servers import wait_until
 
-from prefect_chunks import map_chunks, plan, status
-from prefect_chunks.engine.board import Board
-from prefect_chunks.engine.station import Later
-from prefect_chunks.engine.worker import FREE, Desk
+from prefect_chunks import map_direct, plan, status
+from prefect_chunks.engine.execution.chunk import DeferredWrite
+from prefect_chunks.engine.execution.shared import Shared
+from prefect_chunks.engine.execution.worker import Worker
 from prefect_chunks.storage.errors import RunFailedError, SourceError
 from prefect_chunks.storage.folder import Folder, open_folder
-from prefect_chunks.storage.parts import Section, checkpoint_writer
-
-pytestmark = pytest.mark.usefixtures("prefect_server")
+from prefect_chunks.storage.parts import Section, content_of, write_content
 
 
 @pytest.fixture
@@ -34,28 +32,6 @@ def is_checkpoint(method, path):
     return method == "PUT" and "_checkpoints" in path and path.endswith(".arrow")
 
 
-def test_prefect_loads_only_when_the_flow_is_used_and_never_in_a_worker(tmp_path, out):
-    (tmp_path / "shared.py").write_text(
-        "import sys\nfrom prefect_chunks import map_chunks\n"
-        "def look(row): return {'prefect': 'prefect' in sys.modules}\n"
-    )
-    code = f"""
-        import copy, gc, sys
-        import cloudpickle
-        from shared import look, map_chunks
-        assert "prefect" not in sys.modules
-        assert map_chunks(range(2), look, {out!r}).load()["prefect"][:] == [False, False]
-        assert gc.isenabled() and not gc.get_freeze_count()
-        from prefect import Flow
-        assert isinstance(map_chunks, Flow)
-        assert map_chunks.with_options(name="other").name == "other"
-        assert copy.copy(map_chunks).name == "map-chunks"
-        assert cloudpickle.loads(cloudpickle.dumps(map_chunks)).name == "map-chunks"
-        print("checked")
-    """
-    assert "checked" in run(script(tmp_path / "main.py", code), cwd=tmp_path).stdout
-
-
 def test_one_worker_goes_on_calling_while_its_checkpoints_upload(bucket, watched, log):
     four_at_once = threading.Barrier(4, timeout=20)
 
@@ -64,7 +40,7 @@ def test_one_worker_goes_on_calling_while_its_checkpoints_upload(bucket, watched
             four_at_once.wait()
 
     watched.fault, options = hold, {"endpoint_url": watched.url}
-    result = map_chunks(
+    result = map_direct(
         numbered(range(8)), squarer(log), bucket, chunk_size=1, workers=1, storage_options=options
     )
     assert not four_at_once.broken
@@ -80,13 +56,13 @@ def test_calls_are_saved_while_their_checkpoints_are_stuck(bucket, watched, log)
 
     watched.fault, options = hold, {"endpoint_url": watched.url}
     job = {"chunk_size": 4, "workers": 0, "storage_options": options}
-    result = map_chunks(numbered(range(4)), squarer(log), bucket, **job)
+    result = map_direct(numbered(range(4)), squarer(log), bucket, **job)
     assert (saved, result.calls, checkpoints(bucket)) == ([True], 4, [])
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_one_worker_calls_in_the_order_of_the_input(out, log, workers):
-    map_chunks(numbered(range(60)), squarer(log), out, chunk_size=1, workers=workers)
+    map_direct(numbered(range(60)), squarer(log), out, chunk_size=1, workers=workers)
     assert noted(log) == list(range(60))
 
 
@@ -110,7 +86,7 @@ def test_a_chunk_that_was_being_stored_when_another_killed_the_worker_does_not_f
 
     watched.fault, options = stall, {"endpoint_url": watched.url}
     with pytest.raises(RunFailedError, match=r"(?s)1 of 3 chunks.*chunk 1 failed.*SIGKILL"):
-        map_chunks(
+        map_direct(
             numbered(range(3)), fragile, bucket, chunk_size=1, workers=1, storage_options=options
         )
 
@@ -126,9 +102,9 @@ def test_with_concurrency_a_worker_that_dies_fails_only_the_chunk_that_killed_it
 
     job = {"chunk_size": 2, "workers": 1, "concurrency": 8, "version": "1"}
     with pytest.raises(RunFailedError, match=r"(?s)1 of 4 chunks.*chunk 1 failed.*SIGSEGV"):
-        map_chunks(numbered(range(8)), fragile, out, **job)
-    result = map_chunks(numbered(range(8)), square, out, **job)
-    assert (result.chunks_reused, result.load().to_list()) == (3, squared(range(8)))
+        map_direct(numbered(range(8)), fragile, out, **job)
+    result = map_direct(numbered(range(8)), square, out, **job)
+    assert (result.calls_reused, result.load().to_list()) == (6, squared(range(8)))
 
 
 def test_workers_scan_many_files_in_order_and_name_one_that_is_broken(tmp_path, out, log):
@@ -136,10 +112,10 @@ def test_workers_scan_many_files_in_order_and_name_one_that_is_broken(tmp_path, 
     source.mkdir()
     for n in range(650):
         (source / f"{n}.json").write_text(f'[{{"n": {n}}}]')
-    assert map_chunks(source, squarer(log), out, workers=2).load().to_list() == squared(range(650))
+    assert map_direct(source, squarer(log), out, workers=2).load().to_list() == squared(range(650))
     (source / "500.json").write_text('[{"n": 500')
     with pytest.raises(SourceError, match=r"500\.json, line 1: the file ends"):
-        map_chunks(source, squarer(log), tmp_path / "other", workers=2)
+        map_direct(source, squarer(log), tmp_path / "other", workers=2)
 
 
 def test_scanning_a_remote_file_takes_few_requests(bucket, watched, out):
@@ -166,9 +142,9 @@ def test_an_append_to_a_large_file_redoes_one_chunk_and_one_old_batch(tmp_path, 
 
     job = {"batched": True, "remove_columns": ["text"], "workers": 2}
     append(range(199_500))
-    first = map_chunks(source, square, out, **job)
+    first = map_direct(source, square, out, **job)
     append(range(199_500, 202_000))
-    second = map_chunks(source, square, out, **job)
+    second = map_direct(source, square, out, **job)
     assert (second.calls, second.chunks_reused) == (3, first.chunks - 1)
     assert second.load()["square"][:] == [n * n for n in range(202_000)]
 
@@ -180,10 +156,10 @@ def test_well_compressed_input_makes_few_chunks_which_an_added_file_leaves_alone
 
     job = (f"{tmp_path}/*.parquet", lambda batch: {"m": batch["n"]}, out)
     add("1.parquet", range(100_000))
-    first = map_chunks(*job, batched=True, workers=0)
+    first = map_direct(*job, batched=True, workers=0)
     assert 8 <= first.chunks <= 12
     add("2.parquet", range(100_000, 101_000))
-    second = map_chunks(*job, batched=True, workers=0)
+    second = map_direct(*job, batched=True, workers=0)
     assert (second.calls, second.chunks_reused) == (1, first.chunks)
     assert second.load()["m"][:] == list(range(101_000))
 
@@ -198,7 +174,7 @@ def test_remote_checkpoints_are_checked_many_at_a_time(log, monkeypatch):
     job = (numbered(range(17)), squarer(log), f"memory://{uuid.uuid4().hex}")
     failing(log, 16)
     with pytest.raises(RunFailedError):
-        map_chunks(*job, chunk_size=1)
+        map_direct(*job, chunk_size=1)
     together, read = threading.Barrier(8, timeout=30), Folder.read
 
     def read_with_others(folder, name, *span):
@@ -218,40 +194,18 @@ def test_rows_are_let_go_as_their_checkpoint_is_written(tmp_path):
             held.extend((pa.total_allocated_bytes() - before) >> 20 for _ in data)
 
     tables = (pa.table({"text": ["x" * 1000] * 1000}) for _ in range(30))
-    write = checkpoint_writer(Section("", ""), pa.concat_tables(tables), b"")
-    write(Watched(str(tmp_path)), "a")
+    content = content_of(Section("", ""), pa.concat_tables(tables))
+    write_content(Watched(str(tmp_path)), "a", content)
     assert held[0] > 25
     assert held[-1] < 3
 
 
-@pytest.mark.parametrize("edited", [False, True])
-def test_a_scan_from_before_the_flow_is_used_unless_the_file_has_changed(tmp_path, out, edited):
-    source = tmp_path / "a.jsonl"
-    source.write_text("".join(f'{{"n": {n}, "text": "{n:01000}"}}\n' for n in range(20_000)))
-    time.sleep(2.1)  # A file that is newer than this is never taken as known.
-    code = f"""
-        from prefect_chunks.engine import headstart, planning
-        job = dict(source={str(source)!r}, transform=None, output={out!r}, workers=2)
-        scans, scan = [], planning._scan
-        planning._scan = lambda *given: scans.append(1) or scan(*given)
-        with headstart.head_start(job, scan=True):
-            headstart._spares[0].ready.wait()
-            if {edited}:
-                with open(job["source"], "r+") as file:
-                    file.write('{{"n": 7')
-            from prefect_chunks import map_chunks
-            print(map_chunks(**job).load()["n"][:2], len(scans))
-    """
-    printed = run(script(tmp_path / "main.py", code)).stdout
-    assert printed == ("[7, 1] 1\n" if edited else "[0, 1] 0\n")
-
-
-@pytest.mark.parametrize(("megabytes", "replies"), [(64, [FREE, "stored"]), (100, ["stored"])])
+@pytest.mark.parametrize(("megabytes", "replies"), [(64, ["idle", "result"]), (100, ["result"])])
 def test_a_worker_takes_more_beside_a_usual_chunk_but_not_beside_a_huge_one(megabytes, replies):
     heard = []
-    desk = Desk(Board(), lambda _, value, error: heard.append(error or value))
-    desk.requests.put((0, lambda _: Later(lambda: "stored", megabytes << 20), ()))
-    desk.requests.put(None)
-    desk.serve()
-    wait_until(lambda: "stored" in heard)
+    worker = Worker(Shared(), lambda number, kind, value: heard.append(kind))
+    worker.messages.put((0, lambda _: DeferredWrite(lambda: "stored", megabytes << 20), ()))
+    worker.messages.put(None)
+    worker.serve()
+    wait_until(lambda: "result" in heard)
     assert heard == replies

@@ -14,7 +14,9 @@ SCHEMA = "\ndef f(row): return pydantic.TypeAdapter(Reply).json_schema()"
 LATER = "from __future__ import annotations\nimport pydantic\n"
 KEY = "«q8Zr2mXv7Lp4Tn9Wc3Yb6Hd1¦k5Jf9sQa2Ue7Rg4Vx8Nm3Cz6»"
 RATES = "rate\n«1¦2»\n"
-NATIVE = "import pyarrow.csv\ndef rate(path): return pyarrow.csv.read_csv(path)['rate'][0].as_py()\n"
+NATIVE = (
+    "import pyarrow.csv\ndef rate(path): return pyarrow.csv.read_csv(path)['rate'][0].as_py()\n"
+)
 TABLE = """
 with contextlib.closing(sqlite3.connect("names.db")) as db, db:
     if not db.execute("select 1 from sqlite_master").fetchall() or NAME != "a":
@@ -86,7 +88,8 @@ CHANGES_ROWS = {
         "notes/deep/a.md": "«a¦b»",
     },
     "a native read beside the script": {
-        "job.py": NATIVE + "def f(row): return rate(os.path.join(os.path.dirname(__file__), 'r.csv'))",
+        "job.py": NATIVE
+        + "def f(row): return rate(os.path.join(os.path.dirname(__file__), 'r.csv'))",
         "r.csv": RATES,
     },
     "a native read under an attribute": {
@@ -211,7 +214,8 @@ f = Job("tables")""",
         def size(): return «1¦2»
         def f(row): return register.known["size"]()""",
     "a package from a folder": LIBRARY | {ORIGIN: '{"url": "file:///src/sdk", "dir_info": {}}'},
-    "a package from git": LIBRARY | {ORIGIN: '{"url": "ssh://host/sdk", "vcs_info": {"vcs": "git"}}'},
+    "a package from git": LIBRARY
+    | {ORIGIN: '{"url": "ssh://host/sdk", "vcs_info": {"vcs": "git"}}'},
     "a model that is defined later": LATER
     + "class Reply(pydantic.BaseModel):\n    steps: list[Step] | None\n"
     "class Step(pydantic.BaseModel):\n    why: str = pydantic.Field(max_length=«5¦9»)" + SCHEMA,
@@ -220,14 +224,18 @@ f = Job("tables")""",
     "class Step(te.TypedDict«¦, total=False»):\n    n: int" + SCHEMA,
     "an enum in a schema": LATER + "class Tone(str, enum.Enum):\n    A = '«a¦b»'\n"
     "@dataclasses.dataclass\nclass Reply:\n    tone: Tone" + SCHEMA,
-    "a schema's docstring": "import pydantic\nclass Reply(pydantic.BaseModel):\n    '«A¦B»'" + SCHEMA,
+    "a schema's docstring": "import pydantic\nclass Reply(pydantic.BaseModel):\n    '«A¦B»'"
+    + SCHEMA,
     "a schema's configuration": "import pydantic\n"
     "class Reply(pydantic.BaseModel, extra='«allow¦forbid»'):\n    a: int" + SCHEMA,
     "a generic schema": "import pydantic\nT = typing.TypeVar('T')\n"
-    "class Page(pydantic.BaseModel, typing.Generic[T]):\n    a: T\nReply = Page[«int¦str»]" + SCHEMA,
+    "class Page(pydantic.BaseModel, typing.Generic[T]):\n    a: T\nReply = Page[«int¦str»]"
+    + SCHEMA,
     "a type adapter": "import pydantic\nclass A(pydantic.BaseModel):\n    a: «int¦str»\n"
     "T = pydantic.TypeAdapter(list[A])\ndef f(row): return T.json_schema()",
-    "a tool's alias": LATER + "Unit = typing.Literal['c'«¦, 'f'»]\ndef Reply(unit: Unit): ..." + SCHEMA,
+    "a tool's alias": LATER
+    + "Unit = typing.Literal['c'«¦, 'f'»]\ndef Reply(unit: Unit): ..."
+    + SCHEMA,
     "a one-word text under a secret's name": "T = {'password': '«Passwort¦Kennwort»'}\n"
     "def f(row): return T['password']",
     "a template's name under a secret's name": "def f(row): return dict(reset_password='mail_v«1¦2».j2')",
@@ -453,7 +461,10 @@ LEAVES_ROWS = {
     + TABLE
     + "def f(row): return sqlite3.connect('names.db').execute('select n from t').fetchone()[0]",
     "a comment in a package from a folder": LIBRARY
-    | {ORIGIN: '{"dir_info": {}}', "site-packages/sdk/__init__.py": "def shout(): return 1  # «a¦b»"},
+    | {
+        ORIGIN: '{"dir_info": {}}',
+        "site-packages/sdk/__init__.py": "def shout(): return 1  # «a¦b»",
+    },
 }
 
 MODEL = """

@@ -54,7 +54,9 @@ def write(folder, case, side):
     for name, text in ({"job.py": case} if isinstance(case, str) else case).items():
         name, text = (re.sub("«(.*?)¦(.*?)»", rf"\{side}", t, flags=re.S) for t in (name, text))
         if name == "job.py":
-            future, code = re.match(r"(?s)(from __future.*?\n)?(.*)", textwrap.dedent(text)).groups("")
+            future, code = re.match(r"(?s)(from __future.*?\n)?(.*)", textwrap.dedent(text)).groups(
+                ""
+            )
             text = future + cases.HEAD + code + RUN
         if name.startswith("$"):
             variables[name[1:]] = text
@@ -75,7 +77,10 @@ def run_twice(root, projects, libraries):
         for n, folder in enumerate(folders.values() if word == "after" else []):
             shutil.copytree(root / f"before{n}", folder)
         jobs = [[str(folders[n]), write(folders[n], case, side)] for n, case in projects.items()]
-        run([*command, json.dumps([word, libraries, jobs])], env=environment(PYTHONHASHSEED=str(side), PYTHONPATH="/tmp/fp/site"))
+        run(
+            [*command, json.dumps([word, libraries, jobs])],
+            env=environment(PYTHONHASHSEED=str(side), PYTHONPATH="/tmp/fp/site"),
+        )
         for name, folder in folders.items():
             found[name].append(json.loads(folder.with_suffix(".json").read_text()))
     return found

@@ -2,9 +2,7 @@
 
 import pytest
 
-from prefect_chunks import map_chunks
-
-pytestmark = pytest.mark.usefixtures("prefect_server")
+from prefect_chunks import map_direct
 
 
 def each(function, value):
@@ -26,4 +24,4 @@ def count(given):
 )
 def test_a_removed_column_is_kept_only_if_the_last_step_returns_it(out, steps, row, batched):
     options = {"remove_columns": ["text"], "batched": batched, "workers": 0}
-    assert map_chunks([{"text": " ab "}], steps, out, **options).load().to_list() == [row]
+    assert map_direct([{"text": " ab "}], steps, out, **options).load().to_list() == [row]

@@ -20,10 +20,9 @@ import pytest
 from jobs import note, noted, numbered, run, script, squared, write_jsonl
 from PIL import Image
 
-from prefect_chunks import Loader, map_chunks
+from prefect_chunks import Loader, map_direct
 from prefect_chunks.storage.errors import RunFailedError, SourceError, UsageError
 
-pytestmark = pytest.mark.usefixtures("prefect_server")
 NUMBERS = range(7)
 
 
@@ -111,9 +110,9 @@ def test_each_kind_of_transform_gives_the_same_rows_and_is_reused(tmp_path, out,
     transform, options = SQUARES[kind]
     options = {"workers": 0, "chunk_size": 4, **options}
     source = write_jsonl(tmp_path / "in.jsonl", numbered(NUMBERS))
-    assert map_chunks(source, transform, out, **options).load().to_list() == squared(NUMBERS)
+    assert map_direct(source, transform, out, **options).load().to_list() == squared(NUMBERS)
     write_jsonl(source, numbered(range(8)))
-    result = map_chunks(source, transform, out, **options)
+    result = map_direct(source, transform, out, **options)
     assert (result.calls, result.load().to_list()) == (1, squared(range(8)))
 
 
@@ -121,7 +120,7 @@ def test_each_kind_of_transform_gives_the_same_rows_and_is_reused(tmp_path, out,
     "make", [list, iter, pd.DataFrame, pa.Table.from_pylist, datasets.Dataset.from_list]
 )
 def test_rows_in_memory_reach_worker_processes(out, make):
-    result = map_chunks(make(numbered(NUMBERS)), in_place, out, chunk_size=4, workers=1)
+    result = map_direct(make(numbered(NUMBERS)), in_place, out, chunk_size=4, workers=1)
     assert result.load().to_list() == squared(NUMBERS)
 
 
@@ -135,7 +134,7 @@ def test_a_dataset_gives_what_a_loop_over_it_gives_or_is_refused(tmp_path):
     showing = plain.with_format("numpy", columns=["n"], output_all_columns=True)
 
     def rows(name, source, transform=None, **options):
-        return map_chunks(source, transform, tmp_path / name, workers=0, **options).load().to_list()
+        return map_direct(source, transform, tmp_path / name, workers=0, **options).load().to_list()
 
     assert rows("hiding", hiding) == numbered([2, 0])
     assert rows("showing", showing) == squared(NUMBERS)
@@ -165,11 +164,11 @@ def test_a_row_can_become_many_or_none(out):
             yield reused
 
     expected = [{"n": n, "copy": copy} for n in NUMBERS for copy in range(n % 3)]
-    assert map_chunks(numbered(NUMBERS), repeat, out, workers=0).load().to_list() == expected
+    assert map_direct(numbered(NUMBERS), repeat, out, workers=0).load().to_list() == expected
 
 
 def test_a_row_that_leaves_a_column_alone_keeps_the_inputs_value(out):
-    result = map_chunks(
+    result = map_direct(
         numbered(NUMBERS), lambda r: {"n": -1} if r["n"] % 2 else {}, out, workers=0, chunk_size=7
     )
     assert result.load()["n"][:] == [-1 if n % 2 else n for n in NUMBERS]
@@ -181,8 +180,8 @@ def test_a_batch_of_another_length_asks_for_remove_columns_and_loses_no_call(out
 
     rows, options = [{"text": "a b"}, {"text": "c"}], {"batched": True, "workers": 0}
     with pytest.raises(RunFailedError, match=r"remove_columns=\['text'\]"):
-        map_chunks(rows, split, out, **options)
-    result = map_chunks(rows, split, out, remove_columns="text", **options)
+        map_direct(rows, split, out, **options)
+    result = map_direct(rows, split, out, remove_columns="text", **options)
     assert (result.calls, result.load().to_dict()) == (0, {"word": ["a", "b", "c"]})
 
 
@@ -193,9 +192,9 @@ def test_remove_columns_spares_what_is_returned_and_can_be_undone(out):
         return row
 
     rows = [{"text": "A", "tags": [], "gone": "xy"}]
-    removed = map_chunks(rows, lower, out, remove_columns=["text", "tags", "size"], workers=0)
+    removed = map_direct(rows, lower, out, remove_columns=["text", "tags", "size"], workers=0)
     assert removed.load().to_list() == [{"size": 2}]
-    assert map_chunks(rows, lower, out, workers=0).load().to_list() == [
+    assert map_direct(rows, lower, out, workers=0).load().to_list() == [
         {"text": "A", "tags": ["new"], "size": 2}
     ]
 
@@ -213,7 +212,7 @@ def test_remove_columns_spares_what_is_returned_and_can_be_undone(out):
 )
 def test_a_wrong_return_says_what_is_wrong(out, transform, options, message):
     with pytest.raises(RunFailedError, match=message):
-        map_chunks(range(2), transform, out, workers=0, **options)
+        map_direct(range(2), transform, out, workers=0, **options)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +228,7 @@ def test_a_wrong_return_says_what_is_wrong(out, transform, options, message):
 )
 def test_a_wrong_argument_is_refused_before_anything_is_written(out, transform, options, message):
     with pytest.raises(UsageError, match=message):
-        map_chunks(range(2), transform, out, **options)
+        map_direct(range(2), transform, out, **options)
     assert not os.path.exists(out)
 
 
@@ -241,7 +240,7 @@ def test_a_class_is_built_once_a_worker(out, log):
         def __call__(self, row):
             return {"pid": os.getpid()}
 
-    pids = set(map_chunks(range(12), Model, out, chunk_size=1, workers=2).load()["pid"])
+    pids = set(map_direct(range(12), Model, out, chunk_size=1, workers=2).load()["pid"])
     assert sorted(noted(log)) == sorted(pids)
     assert os.getpid() not in pids
 
@@ -254,8 +253,8 @@ def test_a_client_that_cannot_travel_keeps_the_run_in_this_process(out):
             return {"square": database.execute("select ? * ?", [row["n"]] * 2).fetchone()[0]}
 
     with pytest.raises(UsageError, match="workers=0"):
-        map_chunks(numbered(NUMBERS), ask, out, workers=2)
-    assert map_chunks(numbered(NUMBERS), ask, out).load().to_list() == squared(NUMBERS)
+        map_direct(numbered(NUMBERS), ask, out, workers=2)
+    assert map_direct(numbered(NUMBERS), ask, out).load().to_list() == squared(NUMBERS)
 
 
 def test_workers_run_the_code_that_was_hashed_not_what_is_on_disk(tmp_path, out, monkeypatch):
@@ -266,7 +265,7 @@ def test_workers_run_the_code_that_was_hashed_not_what_is_on_disk(tmp_path, out,
 
     edited_job.FACTOR = 10
     script(path, "FACTOR = 10\ndef scale(row): return {'v': -row['index']}")
-    assert map_chunks(range(3), edited_job.scale, out, workers=1).load()["v"][:] == [0, 10, 20]
+    assert map_direct(range(3), edited_job.scale, out, workers=1).load()["v"][:] == [0, 10, 20]
 
 
 def typed_dataset():
@@ -300,7 +299,7 @@ def typed_dataset():
 )
 def test_columns_that_pass_through_keep_their_features_and_bytes(out, transform, options):
     source = typed_dataset()
-    result = map_chunks(source, transform, out, workers=0, **options).load()
+    result = map_direct(source, transform, out, workers=0, **options).load()
     assert result["width"][:] == [4, 4]
     assert result.remove_columns("width").features == source.features
     assert result.remove_columns("width").to_list() == source.to_list()
@@ -308,7 +307,7 @@ def test_columns_that_pass_through_keep_their_features_and_bytes(out, transform,
 
 def test_pandas_batches_do_not_round_integers_beside_nulls(out):
     rows = [{"id": 2**53 + 1, "ids": [2**53 + 1, None]}, {"id": None, "ids": []}]
-    result = map_chunks(rows, lambda df: df, out, batched=True, batch_format="pandas", workers=0)
+    result = map_direct(rows, lambda df: df, out, batched=True, batch_format="pandas", workers=0)
     assert result.load().to_list() == rows
 
 
@@ -321,7 +320,7 @@ def test_a_record_is_passed_as_it_was_parsed_whatever_its_neighbours(tmp_path, o
         return {"text": list(map(repr, both)) if batched else repr((values["v"], values["o"]))}
 
     source = write_jsonl(tmp_path / "in.jsonl", rows)
-    result = map_chunks(source, spell, out, batched=batched, workers=0, chunk_size=200)
+    result = map_direct(source, spell, out, batched=batched, workers=0, chunk_size=200)
     assert result.load()["text"][:] == [repr((row["v"], row["o"])) for row in rows]
 
 
@@ -333,7 +332,7 @@ def test_a_result_is_kept_as_it_was_when_it_was_returned(out):
         words[:] = [[row["index"]]]
         return {"vector": buffer, "words": words}
 
-    result = map_chunks(range(3), refill, out, workers=0, chunk_size=3).load()
+    result = map_direct(range(3), refill, out, workers=0, chunk_size=3).load()
     assert result.to_list() == [{"index": n, "vector": [n, n], "words": [[n]]} for n in range(3)]
 
 
@@ -350,7 +349,7 @@ async def echoing(row):
 
 @pytest.mark.parametrize(("transform", "remove"), [(popping, []), (echoing, ["text"])])
 def test_a_column_that_is_popped_or_removed_stays_out(out, transform, remove):
-    result = map_chunks([{"n": 1, "text": "a b"}], transform, out, remove_columns=remove, workers=0)
+    result = map_direct([{"n": 1, "text": "a b"}], transform, out, remove_columns=remove, workers=0)
     assert result.load().to_list() == [{"n": 1, "word": "a"}, {"n": 1, "word": "b"}]
 
 
@@ -360,10 +359,10 @@ def test_later_steps_see_the_columns_that_are_removed_at_the_end(out, caplog):
         [{"n": n, "text": "x" * n} for n in range(3)],
         {"batched": True, "batch_format": "pandas", "workers": 0},
     )
-    removed = map_chunks(rows, steps, out, remove_columns=["text", "txet"], **options)
+    removed = map_direct(rows, steps, out, remove_columns=["text", "txet"], **options)
     assert removed.load().to_list() == [{"n": 2, "size": 2}]
     assert "remove_columns names ['txet']" in caplog.text
-    assert map_chunks(rows, steps, out, **options).load().to_list() == [
+    assert map_direct(rows, steps, out, **options).load().to_list() == [
         {"n": 2, "text": "xx", "size": 2}
     ]
 
@@ -371,14 +370,14 @@ def test_later_steps_see_the_columns_that_are_removed_at_the_end(out, caplog):
 def test_a_librarys_setting_reaches_workers_and_a_key_stays_out_of_errors(tmp_path):
     code = """
         import httpx
-        from prefect_chunks import map_chunks
+        from prefect_chunks import map_direct
         httpx.base_url, API_KEY = "local", "abcdef123456"
 
         def ask(row):
             assert row["index"], f"refused {API_KEY}"
             return {"at": httpx.base_url}
 
-        result = map_chunks(range(2), ask, "out", workers=1, max_errors=1)
+        result = map_direct(range(2), ask, "out", workers=1, max_errors=1)
         print(result.load()["at"][:], result.load_errors()["error"][:])
     """
     done = run(script(tmp_path / "job.py", code), cwd=tmp_path)

@@ -1,0 +1,149 @@
+"""`accept` and `redo`: telling the next run which stored results are still good, and which are not."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from prefect_chunks.engine.observer import Observer
+from prefect_chunks.engine.planning.history import StepHistory
+from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.storage.columns.hashes import ordinals
+from prefect_chunks.storage.errors import UpgradeError, UsageError
+from prefect_chunks.storage.folder import Url
+from prefect_chunks.storage.job import Job, open_job
+from prefect_chunks.storage.ledger import CALL, Ledger, readable_ledgers
+from prefect_chunks.storage.loading import load
+from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.status import find_job
+from prefect_chunks.storage.versions import Manifest, read_manifest
+
+StorageOptions = Mapping[str, Any] | None
+
+
+@contextmanager
+def _editing(
+    output: Url, storage_options: StorageOptions, checkpoints: Url | None
+) -> Iterator[tuple[Job, StepHistory]]:
+    folder = find_job(output, storage_options, checkpoints).folder
+    with open_job(folder, Observer().waiting, checkpoints, storage_options) as (job, lease):
+        yield job, (history := StepHistory.read(job))
+        lease.confirm()
+        history.write(job)
+
+
+def accept(
+    output: Url,
+    step: str | None = None,
+    *,
+    storage_options: StorageOptions = None,
+    checkpoints: Url | None = None,
+) -> None:
+    """Have the next run take a step's most recent results from other code as made by today's code.
+
+    Only that run does so, and it records this for good. A later edit is noticed again. `step` may
+    be left out if only one has changed.
+    """
+    with _editing(output, storage_options, checkpoints) as (_, history):
+        history.accepting.append(step or "")
+
+
+def redo(
+    output: Url,
+    where: Callable[[dict[str, Any]], Any] | None = None,
+    *,
+    errors: bool = False,
+    step: str | None = None,
+    storage_options: StorageOptions = None,
+    checkpoints: Url | None = None,
+) -> int:
+    """Discard a step's results for the published rows where `where(row)` holds. Returns how many.
+
+    With `errors`, also or only those behind the rows that were set aside. The next run calls for
+    them, and later steps follow where their input then differs.
+    """
+    if where is None and not errors:
+        raise UsageError(
+            "redo needs where or errors=True. To compute every row again, run with refresh."
+        )
+    with _editing(output, storage_options, checkpoints) as (job, history):
+        head = read_manifest(job.folder)
+        steps = head.by_step(job.folder)
+        if steps[0][0].section.format == 1:
+            raise UpgradeError(
+                f"An earlier release published {job.folder}. Run the job once, then redo."
+            )
+        position, name = _find_step(steps, history, step)
+        dataset = load(job.folder.url, storage_options=job.folder.options) if where else []
+        rows = np.array([n for n, row in enumerate(dataset) if where and where(row)], np.int64)
+        for chunks in reversed(steps[position + 1 :]):
+            rows = _behind(chunks, rows, errors)[1]
+        calls = _behind(steps[position], rows, False)[0]
+        fingerprints = {record.fingerprint for record in history.records if record.name == name}
+        earlier = _with_keys(job, fingerprints, calls["key"][:, 0])
+        used = np.concatenate([ledger.calls["id"] for ledger in readable_ledgers(steps[position])])
+        ids = [history.retired_ids, calls["id"], np.setdiff1d(earlier, used)]
+        history.retired = np.unique(np.concatenate(ids)).tobytes()
+    return len(calls)
+
+
+def restore(job: Job, manifest: Manifest) -> None:
+    """Before a rollback to this version, take back any `redo` of its results."""
+    history = StepHistory.read(job)
+    if len(retired := history.retired_ids):
+        for ledger in readable_ledgers(manifest.results(job.folder)):
+            retired = np.setdiff1d(retired, ledger.calls["id"])
+        history.retired = retired.tobytes()
+        history.write(job)
+
+
+def _find_step(
+    steps: Sequence[Sequence[StoredChunk]], history: StepHistory, name: str | None
+) -> tuple[int, str]:
+    latest = {record.fingerprint: record.name for record in history.records}
+    names = [
+        latest.get(chunks[0].section.fingerprint, f"step {n}") for n, chunks in enumerate(steps, 1)
+    ]
+    if name in names or (name is None and len(names) == 1):
+        return (names.index(name), name) if name else (0, names[0])
+    problem = f"has no step {name!r}" if name else "has several steps"
+    raise UsageError(
+        f"The published version {problem}. Nothing was changed. Name the step to redo: {', '.join(names)}."
+    )
+
+
+def _behind(chunks: Sequence[StoredChunk], rows: Any, errors: bool) -> tuple[Any, Any]:
+    """The calls that made these rows of a step's output, and the input rows that those came from.
+
+    With `errors`, the latter include the rows that the step set aside.
+    """
+    calls, inputs = [np.empty(0, CALL)], [np.empty(0, np.int64)]
+    first_row = first_input = 0
+    for saved in chunks:
+        section = saved.section
+        own = rows[(first_row <= rows) & (rows < first_row + section.rows)] - first_row
+        if len(own) or (errors and section.errors):
+            ledger = Ledger.read(saved)
+            numbers = np.unique(np.searchsorted(np.cumsum(ledger.calls["rows"]), own, "right"))
+            calls.append(made := ledger.calls[numbers])
+            # Any input row of a regrouped batch may be behind any of its output rows.
+            starts = (np.cumsum(ledger.calls["inputs"], dtype=np.int64) - ledger.calls["inputs"])[
+                numbers
+            ]
+            counts = made["inputs"] * (made["inputs"] != made["rows"])
+            whole = ledger.called_rows()[np.repeat(starts, counts) + ordinals(counts)]
+            found = [ledger.parents()[own], whole, ledger.skipped if errors else whole]
+            inputs.append(first_input + np.concatenate(found).astype(np.int64))
+        first_row, first_input = first_row + section.rows, first_input + section.inputs
+    return np.concatenate(calls), np.unique(np.concatenate(inputs))
+
+
+def _with_keys(job: Job, fingerprints: set[str], keys: Any) -> Any:
+    """The ids of all stored results that have one of these keys."""
+    store = ResultStore(job, fingerprints, job.folder.each)
+    chunks = [saved for fingerprint in fingerprints for saved in store.everything(fingerprint)]
+    calls = (ledger.calls for ledger in readable_ledgers(chunks))
+    return np.concatenate(
+        [np.empty(0, np.uint64), *(c["id"][np.isin(c["key"][:, 0], keys)] for c in calls)]
+    )

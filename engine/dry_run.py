@@ -1,0 +1,122 @@
+"""What a run would do. The same plan and the same chunks, but without a call or a trace in the job."""
+
+import math
+import sys
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prefect_chunks.engine import format_1
+from prefect_chunks.engine.execution.executor import LocalExecutor
+from prefect_chunks.engine.execution.fanout import fan_out
+from prefect_chunks.engine.observer import Tasks
+from prefect_chunks.engine.options import Options
+from prefect_chunks.engine.planning import reasons
+from prefect_chunks.engine.planning.accepting import accept_pending
+from prefect_chunks.engine.planning.plan import Plan
+from prefect_chunks.engine.result import StepCounts
+from prefect_chunks.engine.run import workload
+from prefect_chunks.engine.spec import JobSpec
+from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.storage.errors import SourceError, UsageError
+from prefect_chunks.storage.folder import Url, open_folder
+from prefect_chunks.storage.job import Job
+from prefect_chunks.storage.redact import redact
+
+
+@dataclass(frozen=True)
+class DryRun:
+    rows: int
+    """Input rows."""
+    chunks: int
+    chunks_reused: int
+    calls: int
+    calls_reused: int
+    steps: dict[str, StepCounts]
+    exact: bool
+    """False if a step has calls to make before another. Later steps' calls are then an estimate,
+    which takes the rows that are not computed yet to be new to them."""
+    reasons: list[str]
+    """Why there is work."""
+    code_version: str
+    """The value of `version` that stands for the code of the first step as it is now."""
+    refusal: str | None = None
+    """Why the run would not start."""
+
+
+def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
+    """What `map_chunks` would reuse and compute with these arguments. Nothing is called or stored."""
+    settings = replace(Options(**options), max_errors=sys.maxsize)
+    if settings.credentials or settings.source_credentials:
+        raise UsageError("plan() needs no Prefect server, so it takes storage_options, not blocks.")
+    spec = JobSpec.of(source, transform, output, settings)
+    inputs = spec.list_inputs()
+    job = Job.read(spec.folder, settings.checkpoints, settings.storage_options)
+    generation = job.refreshed_generation("plan") if settings.refresh else job.generation()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(LocalExecutor(spec, inputs, open_folder(scratch), print)) as executor,
+    ):
+        return _rehearse(Plan(spec, job, inputs, generation, executor), executor)
+
+
+def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
+    state, refusal = RunState(plan.spec, plan=plan, reasons=reasons.of_input(plan)), None
+    try:
+        plan.refuse_shrinking()
+        accept_pending(plan.history, plan.steps, plan.store, plan.generation)
+    except (SourceError, UsageError) as error:
+        refusal = str(error)
+
+    chunks, counts, exact = plan.first_chunks(), {}, True
+    unknown = 0.0  # Rows that earlier steps have yet to make.
+    for identity in plan.steps:
+        state.steps.append(step := StepState(plan.of_step(identity, chunks), executor.shared))
+        state.reasons += [plan.label(identity, why) for why in reasons.of_step(plan, identity)]
+        if step.plan.todo and not state.reasons:
+            state.reasons.append(reasons.unexplained(plan, step.plan))
+        calls = step.plan.calls + math.ceil(unknown / (identity.keying.batch_size or 1))
+        if identity.step.functions:
+            counts[step.name] = StepCounts(calls, step.plan.calls_reused)
+        if identity is plan.steps[-1]:
+            break
+        if step.plan.todo:  # The next step's keys need this one's stored results in today's order.
+            work = workload(plan, step.plan, executor, executor.scratch, "0" * 8)
+            with executor.running(
+                replace(work, config=replace(work.config, dry=True), calls=0, size=0)
+            ) as slots:
+                fan_out(state, slots, Tasks(), executor.shared, lambda: None)
+        exact = exact and not step.plan.calls
+        missing = (
+            step.rows - sum(outcome.rows for outcome in step.outcomes.values()) - step.rows_stored
+        )
+        unknown = (unknown + missing) * _rows_a_row(plan, step, missing)
+        chunks = plan.next_chunks(step.plan, step.finished())
+
+    calls = sum(step.calls for step in counts.values())
+    if calls and plan.needs_upgrade:
+        refusal = refusal or str(format_1.stop(redact(plan.spec.output)))
+    return DryRun(
+        rows=state.steps[0].rows,
+        chunks=sum(len(step.plan.chunks) for step in state.steps),
+        chunks_reused=sum(len(step.plan.stored) for step in state.steps),
+        calls=calls,
+        calls_reused=sum(step.calls_reused for step in counts.values()),
+        steps=counts,
+        exact=exact,
+        reasons=reasons.shortened(state.reasons),
+        code_version=plan.steps[0].code_version,
+        refusal=refusal,
+    )
+
+
+def _rows_a_row(plan: Plan, step: StepState, missing: int) -> float:
+    """How many rows the step makes of one: by its stored results, or else by the published version."""
+    if step.rows > missing:
+        return sum(saved.section.rows for saved in step.finished()) / (step.rows - missing)
+    head, position = plan.job.history.head, step.plan.identity.position
+    if head and len(head.steps) == len(plan.steps):
+        sections = [saved.section for saved in head.by_step(plan.job.folder)[position]]
+        return sum(s.rows for s in sections) / max(1, sum(s.inputs for s in sections))
+    return 1

@@ -1,0 +1,78 @@
+"""A call that has no stored result, from its input to its entry in a ledger."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prefect_chunks.engine.execution.blocks import Block
+from prefect_chunks.engine.steps.returns import Returned, table_of_returned
+from prefect_chunks.storage.columns.arrays import to_column
+from prefect_chunks.storage.columns.exact import exact_column
+from prefect_chunks.storage.ledger import CALL, Ledger, Results, Shape
+
+
+class Call:
+    """One row, or one whole batch."""
+
+    __slots__ = ("block", "cost", "id", "number", "origin", "reads", "returned")
+
+    def __init__(self, block: Block, number: int, origin: int, id: int) -> None:
+        self.block, self.number, self.origin, self.id = block, number, origin, id
+        """`number` is its place among the block's calls."""
+        self.cost = 0.0
+        self.reads: dict[str, str] | None = None
+        self.returned: Returned = []
+
+    @property
+    def rows(self) -> list[tuple[Block, int]]:
+        """Its input rows."""
+        block = self.block
+        own = block.good if block.keying.batch_size else [block.good[self.number]]
+        return [(block, at) for at in own]
+
+    def values(self, fresh: bool) -> Any:
+        """The columns that it reads. `fresh` if an earlier attempt may have changed them."""
+        block = self.block
+        if not fresh:
+            return block.values[self.number]
+        if block.keying.batch_size:
+            return block.keyed(block.keying).values[0]
+        at = block.good[self.number]
+        return block.rows.slice(at, at + 1).dicts(block.keying.columns)[0]
+
+
+def calls_of(block: Block, numbers: Sequence[int], ids: Any) -> list[Call]:
+    """These calls of a block. `ids` has one for each position in its chunk."""
+    origins = block.origins().tolist() if numbers else []
+    own = ids[block.positions].tolist()
+    return [Call(block, number, origins[number], own[number]) for number in numbers]
+
+
+def results_of(
+    calls: Sequence[Call], counts: Any, shapes: Sequence[Shape], table: pa.Table
+) -> Results:
+    """`counts` says how many rows of `table` each call made, and `shapes` has one a row or for all."""
+    entries = np.zeros(len(calls), CALL)
+    keys = b"".join([call.block.keys[call.number] for call in calls])
+    entries["key"] = np.frombuffer(keys, "<u8").reshape(-1, 2)
+    entries["id"] = [call.id for call in calls]
+    entries["origin"] = [call.origin for call in calls]
+    entries["cost"] = [call.cost for call in calls]
+    entries["rows"] = counts
+    entries["inputs"] = len(calls[0].block.good) if calls[0].block.keying.batch_size else 1
+    numbers = {shape: number for number, shape in enumerate(dict.fromkeys(shapes))}
+    shape_of_row = np.zeros(table.num_rows, np.uint32)
+    if len(numbers) > 1:
+        shape_of_row[:] = list(map(numbers.__getitem__, shapes))
+    reads = {call.id: call.reads for call in calls if call.reads}
+    positions = np.array([call.block.positions[call.number] for call in calls], np.int64)
+    return Results(positions, Ledger(entries, list(numbers), shape_of_row, reads), table)
+
+
+def results_of_rows(calls: Sequence[Call], exact: bool) -> Results:
+    returned = [pair for call in calls for pair in call.returned]
+    table = table_of_returned([row for row, _ in returned], exact_column if exact else to_column)
+    counts = [len(call.returned) for call in calls]
+    return results_of(calls, counts, [shape for _, shape in returned], table)

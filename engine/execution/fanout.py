@@ -1,0 +1,132 @@
+"""One task for each chunk of a step, submitted through a bounded window."""
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+import pyarrow as pa
+
+from prefect_chunks.engine.execution.chunk import Outcome
+from prefect_chunks.engine.execution.executor import Slots
+from prefect_chunks.engine.execution.failures import explain
+from prefect_chunks.engine.execution.shared import Shared
+from prefect_chunks.engine.observer import Tasks
+from prefect_chunks.engine.planning.reasons import accept_command
+from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.storage.columns.schemas import Joiner
+from prefect_chunks.storage.errors import RunFailedError, SchemaConflictError
+
+MOST_FAILURES_IN_A_ROW = 8
+_PROGRESS_SECONDS = 0.05  # Rows that finish inside a chunk make room for more, so it is looked for.
+
+
+def fan_out(
+    state: RunState, slots: Slots, tasks: Tasks, shared: Shared, check_lease: Callable[[], None]
+) -> None:
+    """Finish every chunk of the run's current step, noting each outcome.
+
+    Raises:
+        RunFailedError: Some chunks failed. The others have finished, unless many failed in a row.
+        SchemaConflictError: Two chunks of the output disagree. No further chunk was started.
+    """
+    step, plan, options = state.steps[-1], state.plan, state.spec.options
+    assert plan
+    is_last = step.plan.identity is plan.steps[-1]
+    joiner = joined(state, options.features) if is_last else None
+    waiting, running, conflict = deque(step.plan.todo), 0, None
+    ended: queue.SimpleQueue[tuple[int, Future[Outcome]]] = queue.SimpleQueue()
+    rows_started = failures_in_a_row = 0
+    failed_calls = state.failed_calls
+
+    while waiting or running:
+        check_lease()
+        while waiting and slots.has_room(running, rows_started - step.rows_done) and ended.empty():
+            task = plan.task(step.plan, waiting.popleft())
+            job = slots.job_for(task, failed_calls)
+            future = tasks.submit(task.name, step.plan.key(task.id), job)
+            future.add_done_callback(partial(lambda n, done: ended.put((n, done)), task.id))
+            running, rows_started = running + 1, rows_started + task.chunk.rows
+            del task, job  # They may hold the rows of a source in memory.
+        with suppress(queue.Empty):
+            number, future = ended.get(timeout=_PROGRESS_SECONDS)
+            name, running = plan.chunk_name(step.plan, number), running - 1
+            step.add(number, outcome := _outcome(future, name, state))
+            plan.known.update(outcome.digests)
+            failed_calls += outcome.failed_calls
+            failures_in_a_row = failures_in_a_row + 1 if outcome.problem else 0
+            try:
+                if joiner and outcome.saved:
+                    joiner.add(outcome.saved.schema, name)
+            except SchemaConflictError as error:
+                conflict = error
+            if conflict or outcome.stops_the_run:
+                shared.stop.set()
+            if shared.stop.is_set or failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
+                waiting.clear()
+
+    if conflict:
+        joined(state, options.features)  # Names the same chunks, whichever finished first.
+        raise _kept(conflict, state)
+    if len(step.by_chunk()) < len(step.plan.chunks):
+        raise RunFailedError(_failure(step, state))
+    if failed_calls > options.max_errors:  # On a cluster, chunks cannot count together.
+        raise RunFailedError(
+            f"{failed_calls} calls failed, more than max_errors={options.max_errors}, so nothing "
+            f"was published.\n{_how_to_resume(state)}"
+        )
+
+
+def joined(state: RunState, mixable: Collection[str] | None) -> Joiner:
+    """The schemas of the last step's finished chunks, in order."""
+    assert state.plan
+    joiner, step = Joiner(mixable=mixable), state.steps[-1]
+    try:
+        for number, saved in step.by_chunk().items():
+            joiner.add(saved.schema, state.plan.chunk_name(step.plan, number))
+    except SchemaConflictError as error:
+        raise _kept(error, state) from None
+    return joiner
+
+
+def output_schema(state: RunState) -> pa.Schema:
+    joined(state, state.spec.options.features)
+    return joined(state, None).schema
+
+
+def _outcome(future: Future[Outcome], name: str, state: RunState) -> Outcome:
+    if (error := future.exception()) is None:
+        return future.result()
+    line, trace = explain(error, state.spec.secrets)
+    return Outcome(problem=f"{name} failed: {line}\n{trace}".strip(), ended=time.time())
+
+
+def _kept(error: SchemaConflictError, state: RunState) -> SchemaConflictError:
+    return SchemaConflictError(f"{error} Nothing was published.\n{_how_to_resume(state)}")
+
+
+def _failure(step: StepState, state: RunState) -> str:
+    problems, unstarted = step.problems(), len(step.plan.todo) - len(step.outcomes)
+    lines = [f"{len(problems)} of {len(step.plan.chunks)} chunks failed, so nothing was published."]
+    if unstarted:
+        lines[0] += f" The run stopped early, and {unstarted} were not started."
+    lines += ["", *problems[:1], "", *(p.partition("\n")[0] for p in problems[1:6])]
+    if len(problems) > 6:
+        lines.append(f"... and {len(problems) - 6} more.")
+    return "\n".join([*lines, _how_to_resume(state)])
+
+
+def _how_to_resume(state: RunState) -> str:
+    assert state.plan
+    identity = state.steps[-1].plan.identity
+    advice = (
+        f"Finished work is saved in {state.plan.job.checkpoints}. "
+        "To resume, run the same job again, or press Retry in the Prefect UI."
+    )
+    if identity.pinned or not identity.step.functions or state.spec.options.limit:
+        return advice
+    command = accept_command(state.plan, identity)
+    return f"{advice} If you fix the code first, `{command}` keeps that work."

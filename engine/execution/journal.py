@@ -1,0 +1,143 @@
+"""Saving a running chunk's finished calls, so that a kill loses only the last moment."""
+
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from prefect_chunks.engine.execution.calls import Call, results_of_rows
+from prefect_chunks.engine.execution.context import WorkerContext
+from prefect_chunks.engine.execution.failures import Failures
+from prefect_chunks.storage.errors import InexactError, SchemaConflictError, StorageError
+from prefect_chunks.storage.ledger import Results
+from prefect_chunks.storage.parts import write_checkpoint
+
+_LOCAL_SECONDS, _REMOTE_SECONDS = 0.6, 4.0
+_PROGRESS_SECONDS = 0.1
+_FILES_A_LEVEL = 32  # Then they are joined, so a chunk that runs for days leaves few files.
+
+
+def new_name(prefix: str, suffix: str) -> str:
+    return f"{prefix}-{secrets.token_hex(4)}.{suffix}"
+
+
+class Journal:
+    """Collects a chunk's results from any thread, and saves the new ones in the background."""
+
+    def __init__(self, context: WorkerContext, prefix: str, failures: Failures) -> None:
+        self.rows: deque[Call] = deque()
+        """Append a row call here once it has its result."""
+        self.tables: deque[Results] = deque()
+        """Append the results of a batch here."""
+        self._built, self._shared = context.built, context.shared
+        self._folder, self._prefix, self._failures = (
+            context.built.config.checkpoints,
+            prefix,
+            failures,
+        )
+        self._exact = not context.built.config.is_last
+        self._interval = _LOCAL_SECONDS if self._folder.is_local else _REMOTE_SECONDS
+        self._unsaved: list[Results] = []
+        self._files: list[tuple[int, list[str], list[Results]]] = []
+        self._saving_since: float | None = None
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
+
+    def keep_saving(self, report_progress: Callable[[], None]) -> None:
+        """Save at intervals until `end`, and at once when the run stops. For a thread of its own."""
+        due = time.monotonic() + self._interval
+        while not self._ended.wait(_PROGRESS_SECONDS):
+            report_progress()
+            if time.monotonic() >= due or self._shared.stop.is_set:
+                due = time.monotonic() + self._interval
+                with self._lock:
+                    if not self._ended.is_set():
+                        self.save()
+
+    def wait_if_overdue(self) -> None:
+        """Hold the caller back while a save is taking long, as during an outage of the storage."""
+        since = self._saving_since
+        if since is not None and time.monotonic() - since > self._interval:
+            with self._lock:
+                pass
+
+    def end(self) -> None:
+        """Stop saving in the background."""
+        with self._lock:
+            self._ended.set()
+
+    def results(self) -> list[Results]:
+        with self._lock:
+            self.collect()
+            return [*(r for _, _, held in self._files for r in held), *self._unsaved]
+
+    def collect(self, wait: bool = True) -> None:
+        """Turn the rows finished so far into columns, which take less memory."""
+        if self._lock.acquire(wait):
+            try:
+                self._convert(_drain(self.rows))
+                self._unsaved += _drain(self.tables)
+            finally:
+                self._lock.release()
+
+    def _convert(self, calls: Sequence[Call]) -> None:
+        try:
+            self._unsaved += [results_of_rows(calls, self._exact)] if calls else []
+        except InexactError as error:
+            if len(calls) == 1:
+                return self._failures.reject(calls[0].rows, error)
+            self._convert(calls[: len(calls) // 2])
+            self._convert(calls[len(calls) // 2 :])
+
+    def save(self) -> None:
+        """Write what is not saved yet. If that fails, the chunk does."""
+        with self._lock:
+            self._saving_since = time.monotonic()
+            try:
+                self._save()
+            except Exception as error:
+                self._failures.fail(error)
+            finally:
+                self._saving_since = None
+
+    def _save(self) -> None:
+        self.collect()
+        if not self._unsaved:
+            return
+        self._files.append((0, self._write(self._unsaved), self._unsaved))
+        self._unsaved = []
+        while len(last := self._files[-_FILES_A_LEVEL:]) == _FILES_A_LEVEL:
+            if last[0][0] != last[-1][0]:
+                break
+            held = [results for _, _, some in last for results in some]
+            self._files[-_FILES_A_LEVEL:] = [(last[0][0] + 1, self._write(held), held)]
+            self._delete(last)
+
+    def _write(self, many: list[Results]) -> list[str]:
+        try:
+            results = Results.join(many, self._exact)
+        except (SchemaConflictError, InexactError):
+            if len(many) == 1:
+                raise
+            return self._write(many[: len(many) // 2]) + self._write(many[len(many) // 2 :])
+        name, ledger = new_name(self._prefix, "calls"), results.ledger
+        section = ledger.section("", self._built.config.fingerprint, 0, self._built.reads())
+        write_checkpoint(self._folder, name, section, results.table, ledger.encode())
+        return [name]
+
+    def discard(self) -> None:
+        """Delete the saved calls, once the chunk's checkpoint holds them."""
+        self.end()
+        self._delete(self._files)
+
+    def _delete(self, files: Sequence[tuple[int, list[str], Any]]) -> None:
+        if self._shared.may_act:
+            with suppress(StorageError):  # The clean-up after publishing tries again.
+                self._folder.delete([name for _, names, _ in files for name in names])
+
+
+def _drain(items: deque[Any]) -> list[Any]:
+    return [items.popleft() for _ in range(len(items))]

@@ -1,0 +1,149 @@
+"""What a run tells its user, and how it starts a chunk's task. This is the way without Prefect."""
+
+import contextvars
+import logging
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from datetime import timedelta
+
+from prefect_chunks.engine.execution.chunk import Outcome
+from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.storage.parts import StoredChunk
+
+_LOG_SECONDS = 30.0
+_LAST_UPDATE_SECONDS = 3.0
+_logger = logging.getLogger("prefect_chunks")
+_logger.setLevel(_logger.level or logging.INFO)
+
+
+class Tasks:
+    """Runs each chunk's job in a thread. The flow's kind makes a Prefect task run of it."""
+
+    def submit(self, name: str, key: str, job: Callable[[], Outcome]) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+        in_background(run)
+        return future
+
+    def stored(self, chunks: list[tuple[str, str, StoredChunk]]) -> None:
+        """Hears of a step's chunks that need no work, each with its name and key."""
+
+
+def in_background(function: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[function], daemon=True)
+    thread.start()
+    return thread
+
+
+class Progress:
+    """How far a step is, for as long as it runs."""
+
+    def __init__(self, step: StepState, label: str) -> None:
+        self._step, self._label = step, label
+        self.total, self.started, self.ended = step.rows, time.monotonic(), threading.Event()
+
+    @property
+    def done(self) -> int:
+        return self._step.rows_stored + self._step.rows_done
+
+    def line(self) -> str:
+        step = self._step
+        rate = step.rows_done / max(time.monotonic() - self.started, 1e-3)
+        parts = [f"{self._label}{self.done:,} of {self.total:,} rows"]
+        if rate and not self.ended.is_set():
+            parts.append(f"{timedelta(seconds=round((self.total - self.done) / rate))} left")
+        parts.append(f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.2f} rows/s")
+        if step.plan.stored:
+            parts.append(f"{len(step.plan.stored):,} chunks reused")
+        return ", ".join(parts)
+
+
+class Observer:
+    """Writes to the `prefect_chunks` logger, or to standard error if no handler is set up."""
+
+    def __init__(self) -> None:
+        self.run_id = secrets.token_hex(16)
+
+    def log(self, message: str, level: int = logging.INFO) -> None:
+        if _logger.hasHandlers():
+            _logger.log(level, message)
+        elif _logger.isEnabledFor(level):
+            print(message, file=sys.stderr)
+
+    def warn(self, message: str) -> None:
+        self.log(message, logging.WARNING)
+
+    def waiting(self, notice: str) -> None:
+        """Another run holds the job, and this one is about to wait for it."""
+        self.log(notice)
+
+    @contextmanager
+    def showing(self, progress: Progress) -> Iterator[None]:
+        """Report from threads of their own, so that a slow terminal or server delays no chunk."""
+        threads = [in_background(display) for display in self.displays(progress)]
+        try:
+            yield
+        finally:
+            progress.ended.set()
+            for thread in threads:
+                thread.join(_LAST_UPDATE_SECONDS)
+
+    def displays(self, progress: Progress) -> list[Callable[[], None]]:
+        def in_log() -> None:
+            while not progress.ended.wait(_LOG_SECONDS):
+                self.log(progress.line())
+
+        def in_terminal() -> None:
+            from rich import console
+            from rich.progress import BarColumn, TextColumn
+            from rich.progress import Progress as Bar
+
+            screen = console.Console(stderr=True)
+            if not (screen.is_terminal or screen.is_jupyter):
+                return in_log()
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            with Bar(*columns, console=screen, auto_refresh=False, expand=True) as bar:
+                task = bar.add_task(progress.line(), total=progress.total or 1)
+                while not progress.ended.wait(0.2):
+                    bar.update(
+                        task, completed=progress.done, description=progress.line(), refresh=True
+                    )
+                bar.update(task, completed=progress.done, description=progress.line())
+
+        return [in_terminal]
+
+    def published(self, state: RunState) -> None:
+        """The job has a new version."""
+
+    def ended(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
+        if result:
+            self.log(summary(state, result))
+
+
+def summary(state: RunState, result: Result) -> str:
+    if result.version is None:
+        head = f"Tried {result.rows:,} rows and published nothing"
+    elif result.published:
+        head = f"Published version {result.version} of {result.output}: {result.rows:,} rows"
+    else:
+        head = f"Nothing changed: {result.output} stays at version {result.version}, {result.rows:,} rows"
+    by_step = ", ".join(f"{name} {step.calls:,}" for name, step in result.steps.items())
+    by_step = f" ({by_step})" if len(result.steps) > 1 else ""
+    aside = f" {result.errors:,} rows were set aside." if result.errors else ""
+    return (
+        f"{head}. {result.calls:,} calls made{by_step}, {result.calls_reused:,} reused; "
+        f"{result.chunks_reused:,} of {result.chunks:,} chunks reused; "
+        f"{time.time() - state.started:.1f} s.{aside}"
+    )

@@ -1,0 +1,1 @@
+"""What is stored, and what is left to call."""

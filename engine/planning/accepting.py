@@ -1,0 +1,103 @@
+"""Carrying out `accept`: which results of other code a step takes as its own from now on."""
+
+from collections.abc import Sequence
+
+from prefect_chunks.engine.planning.history import Acceptance, StepHistory, StepRecord, is_todays
+from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.storage.errors import UsageError
+
+
+def accept_pending(
+    history: StepHistory, steps: Sequence[Identity], store: ResultStore, generation: str
+) -> list[Identity]:
+    """Record what was accepted for this run, and return the steps that it applies to.
+
+    Raises:
+        UsageError: It is not clear which step was meant. The request is used up all the same.
+    """
+    asked, history.accepting = set(history.accepting), []
+    for identity in steps:
+        _follow_columns(history, identity, steps)
+    if not asked:
+        return []
+    names = [identity.step.name for identity in steps]
+    if unknown := sorted(asked - {"", *names}):
+        raise UsageError(
+            f"accept named the step {unknown[0]!r}, but the job has {', '.join(names)}. No call was "
+            "made. Accept again with one of those."
+        )
+    earlier = {id(i): _earlier(history, i, steps, store, generation) for i in steps}
+    chosen = [i for i in steps if i.step.name in asked and earlier[id(i)]]
+    if asked == {""}:
+        chosen = [i for i in steps if earlier[id(i)] and not _has_finished(history, i, steps)]
+        if len(chosen) > 1:
+            raise UsageError(
+                f"Several steps have changed ({', '.join(i.step.name for i in chosen)}), and accept "
+                "named none. No call was made. Accept each one whose results should stay, as in "
+                f"accept(output, step={chosen[0].step.name!r}) or with --step, and run again."
+            )
+    for identity in chosen:
+        record = earlier[id(identity)]
+        assert record
+        own = history.accepted.setdefault(identity.fingerprint, [])
+        found = [
+            Acceptance(record.fingerprint, record.keying),
+            *history.accepted.get(record.fingerprint, []),
+        ]
+        own += [
+            new for old in found if (new := _as_of_now(old, record, identity, store)) not in own
+        ]
+    return chosen
+
+
+def _follow_columns(history: StepHistory, identity: Identity, steps: Sequence[Identity]) -> None:
+    """A pinned step keeps its results also when its code comes to read other columns."""
+    for record in history.of(identity, steps)[:1]:
+        if record.fingerprint == identity.fingerprint and record.keying != identity.keying:
+            found = Acceptance(record.fingerprint, record.keying)
+            history.accepted.setdefault(identity.fingerprint, []).append(found)
+
+
+def _has_finished(history: StepHistory, identity: Identity, steps: Sequence[Identity]) -> bool:
+    return any(r.finished and is_todays(r, identity) for r in history.of(identity, steps)[:1])
+
+
+def _earlier(
+    history: StepHistory,
+    identity: Identity,
+    steps: Sequence[Identity],
+    store: ResultStore,
+    generation: str,
+) -> StepRecord | None:
+    """The step's latest version, other than today's, that has results stored."""
+    records = history.of(identity, steps)
+    records += [r for r in history.records if r.keying.format == 1 and r not in records]
+    others = (r for r in records if r.generation == generation and not is_todays(r, identity))
+    return next((record for record in others if store.has_results(record.fingerprint)), None)
+
+
+def _as_of_now(
+    old: Acceptance, record: StepRecord, identity: Identity, store: ResultStore
+) -> Acceptance:
+    """`old`, with the files that have changed since `record` taken as they are now."""
+    then = {
+        n: d
+        for s in reversed(store.everything(old.fingerprint))
+        for n, d in s.section.reads.items()
+    }
+    then |= record.reads if old.fingerprint == record.fingerprint else {}
+    then |= {name: digests[0] for name, digests in old.reads.items()}
+    reads = {name: (then[name], identity.digest_of(name)) for name in identity.changed(then)}
+    return Acceptance(old.fingerprint, old.keying, reads)
+
+
+def settle(history: StepHistory, identity: Identity) -> None:
+    """Once a step is published, forget accepted results whose keys are of other columns.
+
+    Those that it uses have today's keys by now. The others could outlive an edit of a column that
+    only today's code reads.
+    """
+    own = history.accepted.pop(identity.fingerprint, [])
+    if alike := [acceptance for acceptance in own if acceptance.keying == identity.keying]:
+        history.accepted[identity.fingerprint] = alike

@@ -1,0 +1,119 @@
+"""What a job remembers of its steps: the code that has run, what was accepted, and what to redo.
+
+No stored result depends on this record. Without it a run cannot say what changed, calls again for
+accepted results that it has not copied yet, and forgets a `redo` that it has not carried out.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.steps.keys import Keying
+from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.job import Job
+from prefect_chunks.storage.parts import Section
+from prefect_chunks.storage.versions import STEPS, read_cache
+
+_MOST_RECORDS = 200
+
+
+class StepRecord(msgspec.Struct):
+    """One version of a step that a run, other than a trial, has started."""
+
+    name: str
+    position: int
+    fingerprint: str
+    generation: str
+    keying: Keying
+    pinned: str | None = None
+    code: dict[str, str] = {}
+    settings: dict[str, str] = {}
+    """Its arguments and options. These and `code` are digests by label, to say what changed."""
+    libraries: dict[str, str] = {}
+    reads: dict[str, str] = {}
+    finished: bool = False
+    run: str = ""
+    """While it is not finished, the part of its checkpoints' names that stands for the run."""
+
+
+class Acceptance(msgspec.Struct):
+    """Results of other code that count as a step's own."""
+
+    fingerprint: str
+    keying: Keying
+    reads: dict[str, tuple[str, str]] = {}
+    """For each file or variable that had changed: its digest in those results, and when accepted."""
+
+    def covers(self, section: Section, identity: Identity) -> bool:
+        reads = identity.counted(section.reads)
+        return section.fingerprint == self.fingerprint and all(
+            self.reads.get(name) == (reads[name], identity.digest_of(name))
+            for name in identity.changed(reads)
+        )
+
+
+class StepHistory(msgspec.Struct):
+    records: list[StepRecord] = []
+    """The latest last."""
+    accepted: dict[str, list[Acceptance]] = {}
+    """By the fingerprint that took them over."""
+    accepting: list[str] = []
+    """The steps that `accept` has named for the next run. An empty name means whichever changed."""
+    retired: bytes = b""
+    """The ids of the results that `redo` has discarded."""
+    keys: list[str] = []
+    """Of the chunks that the latest run has planned, to say how far it has come."""
+
+    @classmethod
+    def read(cls, job: Job) -> "StepHistory":
+        return (read_cache(job.folder, STEPS, cls) if STEPS in job.files else None) or cls()
+
+    def write(self, job: Job) -> None:
+        job.folder.write(STEPS, [to_checked_json(self)])
+
+    @property
+    def retired_ids(self) -> Any:
+        return np.frombuffer(self.retired, "<u8")
+
+    def of(self, identity: Identity, job: Sequence[Identity]) -> list[StepRecord]:
+        """A step's records, the latest first: those of its name, or of a lost name in its place."""
+        names = {other.step.name for other in job}
+
+        def is_its(record: StepRecord) -> bool:
+            renamed = record.name not in names and record.position == identity.position
+            return renamed or record.name == identity.step.name
+
+        return list(filter(is_its, reversed(self.records)))
+
+    def note(
+        self, identity: Identity, generation: str, run: str, reads: dict[str, str], finished: bool
+    ) -> None:
+        """Make today's version the step's latest. A pinned one stays as it was when it was pinned."""
+        step, code = identity.step, identity.code
+        record = StepRecord(
+            step.name,
+            identity.position,
+            identity.fingerprint,
+            generation,
+            identity.keying,
+            identity.pinned,
+            code.code,
+            code.arguments | identity.settings,
+            code.libraries,
+            reads,
+            finished,
+            "" if finished else run,
+        )
+        same = [old for old in self.records if is_todays(old, identity)]
+        if same and identity.pinned:
+            record.code, record.reads = same[-1].code, reads | same[-1].reads
+        self.records = [*(old for old in self.records if old not in same), record][-_MOST_RECORDS:]
+
+
+def is_todays(record: StepRecord, identity: Identity) -> bool:
+    """Whether a record is of the step's present code, and of the files that it reads as they are."""
+    same_code = record.fingerprint == identity.fingerprint
+    return same_code and not identity.changed(identity.counted(record.reads))

@@ -1,0 +1,150 @@
+"""A job's plan. A step can be planned only once the step before it is stored."""
+
+import copy
+from collections.abc import Sequence
+
+from prefect_chunks.engine import format_1
+from prefect_chunks.engine.execution.chunk import ChunkTask
+from prefect_chunks.engine.execution.executor import Executor
+from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_batches, output_of
+from prefect_chunks.engine.planning.history import StepHistory, StepRecord
+from prefect_chunks.engine.planning.identity import Identity, identify
+from prefect_chunks.engine.planning.source import PlanCache, cut_source
+from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
+from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.engine.spec import JobSpec
+from prefect_chunks.engine.steps.keys import Keying
+from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.errors import SourceError
+from prefect_chunks.storage.job import Job
+from prefect_chunks.storage.ledger import Ledger
+from prefect_chunks.storage.parallel import ahead
+from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.versions import DIGESTS, PLAN, read_cache
+
+Known = dict[str, tuple[str, str]]
+
+
+class Plan:
+    def __init__(
+        self, spec: JobSpec, job: Job, inputs: Sequence[Input], generation: str, executor: Executor
+    ) -> None:
+        self.spec, self.job, self.generation, self._executor = spec, job, generation, executor
+        folder, files = job.folder, job.files
+        self.last = (read_cache(folder, PLAN, PlanCache) if PLAN in files else None) or PlanCache()
+        """What the last run left."""
+        self.known = (read_cache(folder, DIGESTS, Known) if DIGESTS in files else None) or {}
+        self.history = StepHistory.read(job)
+        self._written = {PLAN: self.last, DIGESTS: dict(self.known)}
+        self._written_history = copy.deepcopy(self.history)
+        self._started_generation = job.generation()
+
+        self.steps = identify(spec, inputs, generation, self.known)
+        self.source = cut_source(
+            inputs,
+            spec.options.chunk_size,
+            self.steps[0].keying.batch_size,
+            executor.workers,
+            self.last,
+            executor.scratch,
+            executor.map,
+        )
+        self.source.cache.generation = self.last.generation if spec.options.limit else generation
+        self.store = ResultStore(job, [step.fingerprint for step in self.steps], executor.map)
+        self._complete_history()
+
+    def _complete_history(self) -> None:
+        """Add what no run wrote down: a job in format 1, and the reads of a run that was killed."""
+        records = self.history.records
+        if not records and (fingerprint := format_1.latest_fingerprint(self.job)):
+            records.append(
+                StepRecord("", 0, fingerprint, self.job.generation(), Keying(None, format=1))
+            )
+        for step in self.steps:
+            for record in self.history.of(step, self.steps)[:1]:
+                if not record.finished and record.fingerprint == step.fingerprint:
+                    token = f"-{record.run}-"
+                    own = (s for s in self.store.chunks(step.fingerprint) if token in s.name)
+                    record.reads = {
+                        k: v for s in own for k, v in s.section.reads.items()
+                    } | record.reads
+
+    @property
+    def needs_upgrade(self) -> bool:
+        """Whether the latest calls are in format 1, and the user has not said what to do with them."""
+        latest = self.history.records[-1:]
+        old = any(r.keying.format == 1 and r.generation == self.generation for r in latest)
+        return old and not self.history.accepted
+
+    def first_chunks(self) -> list[Chunk]:
+        chunks, limit = self._batched(self.source.chunks, self.steps[0]), self.spec.options.limit
+        return first_rows(chunks, limit, bool(self.steps[0].keying.batch_size)) if limit else chunks
+
+    def next_chunks(self, plan: StepPlan, finished: Sequence[StoredChunk]) -> list[Chunk]:
+        """The input of the step after this one, whose chunks are stored as `finished`."""
+        step, later = plan.identity.step, self.steps[plan.identity.position + 1 :]
+        remove, is_chain = tuple(step.options.remove_columns), len(step.functions) > 1
+        needs_files = any(other.keying.batch_size for other in later)
+
+        def chunk_of(pair: tuple[Chunk, StoredChunk]) -> Chunk:
+            return output_of(
+                Output(*pair, remove, is_chain), Ledger.read(pair[1]) if needs_files else None
+            )
+
+        readers = max(saved.folder.readers for saved in finished) if needs_files else 0
+        chunks = ahead(chunk_of, zip(plan.chunks, finished, strict=True), readers)
+        return self._batched(list(chunks), later[0])
+
+    @staticmethod
+    def _batched(chunks: list[Chunk], step: Identity) -> list[Chunk]:
+        return in_batches(chunks, step.keying.batch_size) if step.keying.batch_size else chunks
+
+    def of_step(self, step: Identity, chunks: list[Chunk]) -> StepPlan:
+        removed = sorted(step.step.options.remove_columns), sorted(self.spec.options.remove_columns)
+        plan = find_stored(
+            step, chunks, (step is self.steps[-1], removed), self.store, self.history
+        )
+        if plan.todo and step.step.functions:
+            look_up(plan, self.store, self.history, self._executor, self._readable)
+        return plan
+
+    def _readable(self, chunk: Chunk) -> Chunk:
+        return chunk.with_inputs(self.source.readable)
+
+    def label(self, step: Identity, text: str, separator: str = ": ") -> str:
+        """The text, after the step's name if the job has several."""
+        return f"{step.step.name}{separator}{text}" if len(self.steps) > 1 else text
+
+    def chunk_name(self, plan: StepPlan, number: int) -> str:
+        return self.label(plan.identity, f"chunk {number}", " ")
+
+    def task(self, plan: StepPlan, number: int) -> ChunkTask:
+        chunk, name = self._readable(plan.chunks[number]), self.chunk_name(plan, number)
+        hits = plan.hits.get(number, [])
+        return ChunkTask(number, name, plan.keys[number], chunk, plan.indices[number], hits)
+
+    def refuse_shrinking(self) -> None:
+        head, options, rows = self.job.history.head, self.spec.options, self.source.rows
+        before = head.total("inputs") if head else 0
+        if 2 * rows < before and not options.force and not options.limit:
+            raise SourceError(
+                f"The source has {rows:,} rows, but the published version was made from "
+                f"{before:,}. Nothing was changed. If the rest are meant to go, pass force=True."
+            )
+
+    def write(self) -> None:
+        """Store what the next run should know, as far as it has changed."""
+        if self.generation != self._started_generation:
+            self.job.start_generation(self.generation, trial=bool(self.spec.options.limit))
+            self._started_generation = self.generation
+        for name, value in {PLAN: self.source.cache, DIGESTS: dict(self.known)}.items():
+            if value != self._written[name]:
+                self.job.folder.write(name, [to_checked_json(value)])
+                self._written[name] = value
+        self.write_history()
+
+    def write_history(self) -> None:
+        if self.history != self._written_history:
+            self.history.write(self.job)
+            self._written_history = copy.deepcopy(self.history)

@@ -1,0 +1,187 @@
+"""One step's plan: which chunks are stored whole, and which calls of the others have a result."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from prefect_chunks.engine.execution.blocks import call_count, keys_of_chunk
+from prefect_chunks.engine.execution.executor import Executor
+from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.planning.history import StepHistory
+from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.index import Hit, Index
+from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.engine.steps.keys import Keying
+from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.ledger import readable_ledgers, related
+from prefect_chunks.storage.parallel import lots_of
+from prefect_chunks.storage.parts import StoredChunk
+
+_BYTES_A_WORKER, _MOST_CHUNKS = 128 << 20, 500  # Of the chunks that are keyed at one time.
+
+
+@dataclass(repr=False)
+class StepPlan:
+    identity: Identity
+    chunks: list[Chunk]
+    indices: list[int]
+    """By chunk, how many rows come before it."""
+    keys: list[str]
+    """By chunk: names its content and all that is done to it."""
+    stored: dict[int, StoredChunk] = field(default_factory=dict)
+    hits: dict[int, list[Hit]] = field(default_factory=dict)
+    reads: dict[str, str] = field(default_factory=dict)
+    """What the stored results depend on."""
+    accepted: int = 0
+    """How many of the hits other code made."""
+    repeats_rows: bool = False
+    """Whether batches are called again whose rows stored batches have."""
+
+    def key(self, number: int) -> str:
+        """The key of a chunk's task."""
+        return f"{number}-{self.keys[number]}"
+
+    @property
+    def todo(self) -> list[int]:
+        return [number for number in range(len(self.chunks)) if number not in self.stored]
+
+    @property
+    def calls(self) -> int:
+        """Those that are left to make."""
+        if not self.identity.step.functions:
+            return 0
+        return (
+            sum(call_count(self.chunks[n], self.identity.keying) for n in self.todo) - self._found
+        )
+
+    @property
+    def calls_reused(self) -> int:
+        return self._found + sum(saved.section.calls for saved in self.stored.values())
+
+    @property
+    def _found(self) -> int:
+        return sum(len(hit.indices) for hits in self.hits.values() for hit in hits)
+
+
+def find_stored(
+    identity: Identity, chunks: list[Chunk], form: Any, store: ResultStore, history: StepHistory
+) -> StepPlan:
+    """A plan with the chunks that need no work. `form` is what else shapes a stored chunk."""
+    indices = [0, *accumulate(chunk.rows for chunk in chunks)][:-1]
+    keying, seen, keys = identity.keying, Counter[str](), []
+    for chunk, index in zip(chunks, indices, strict=True):
+        batches = [rows for _, rows in chunk.runs] if keying.batch_size else []
+        content = digest(chunk.content, batches, index if keying.with_indices else 0)
+        seen[content] += 1  # Equal chunks are told apart by their order.
+        keys.append(digest(identity.fingerprint, keying.columns, form, content, seen[content]))
+    current = [s for s in store.chunks(identity.fingerprint) if _is_current(s, identity)]
+    whole = {s.section.key: s for s in reversed(current) if not s.section.errors}
+    stored = {number: whole[key] for number, key in enumerate(keys) if key in whole}
+    unusable = set(_unusable(list(stored.values()), identity, store, history.retired_ids))
+    plan = StepPlan(identity, chunks, indices, keys)
+    plan.stored = {number: saved for number, saved in stored.items() if id(saved) not in unusable}
+    plan.reads = _reads_of(current, identity)
+    return plan
+
+
+def _is_current(saved: StoredChunk, identity: Identity) -> bool:
+    return not identity.changed(identity.counted(saved.section.reads))
+
+
+def _reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, str]:
+    names = {name for saved in chunks for name in identity.counted(saved.section.reads)}
+    return {name: identity.digest_of(name) for name in sorted(names)}
+
+
+def _unusable(
+    chunks: list[StoredChunk], identity: Identity, store: ResultStore, retired: Any
+) -> Iterator[int]:
+    """The `id` of each chunk with a result that is stale, retired, or in another of the chunks.
+
+    Chunks that were published together share no result, so as a rule no ledger is read.
+    """
+    with_files = [saved for saved in chunks if saved.section.row_reads]
+    for saved, ledger in zip(with_files, readable_ledgers(with_files), strict=True):
+        if not ledger.reads or any(map(identity.changed, ledger.reads.values())):
+            yield id(saved)
+
+    published = {saved.section.ledger.checksum for saved in store.published}
+    discarded = set(np.unique(retired >> 32).tolist())
+    counts = Counter(family for s in chunks for family in s.section.families or ())
+    unlisted = any(s.section.families is None for s in chunks)
+
+    def is_doubtful(saved: StoredChunk) -> bool:
+        families = saved.section.families
+        if discarded and (families is None or not discarded.isdisjoint(families)):
+            return True
+        shares = unlisted or any(counts[family] > 1 for family in families or ())
+        return shares and saved.section.ledger.checksum not in published
+
+    involved = related(chunks, list(filter(is_doubtful, chunks)))
+    involved.sort(key=lambda saved: saved.section.ledger.checksum not in published)
+    ids = [retired, *(ledger.calls["id"].copy() for ledger in readable_ledgers(involved))]
+    is_first = np.zeros(sum(map(len, ids)), bool)
+    is_first[np.unique(np.concatenate(ids), return_index=True)[1]] = True
+    by_chunk = np.split(is_first, np.cumsum(list(map(len, ids))))[1:]
+    yield from (id(saved) for saved, own in zip(involved, by_chunk, strict=False) if not own.all())
+
+
+def look_up(
+    plan: StepPlan,
+    store: ResultStore,
+    history: StepHistory,
+    executor: Executor,
+    readable: Callable[[Chunk], Chunk],
+) -> None:
+    """Find the stored results for the calls of the chunks that are not stored whole."""
+    identity, in_use = plan.identity, list(plan.stored.values())
+    whole = set(map(id, in_use))
+    own = [s for s in store.everything(identity.fingerprint) if _is_current(s, identity)]
+    candidates = {identity.keying: [saved for saved in own if id(saved) not in whole]}
+    for acceptance in history.accepted.get(identity.fingerprint, ()):
+        keying = acceptance.keying
+        if keying.format == 1:  # Its batch size is not on record, so the keys have to tell.
+            keying = Keying(None, identity.keying.batch_size, format=1)
+        if keying.batch_size == identity.keying.batch_size:
+            found = store.everything(acceptance.fingerprint)
+            covered = [saved for saved in found if acceptance.covers(saved.section, identity)]
+            candidates.setdefault(keying, []).extend(s for s in covered if id(s) not in whole)
+    plan.reads = _reads_of([*own, *(s for some in candidates.values() for s in some)], identity)
+
+    wanted = {n: np.ones(call_count(plan.chunks[n], identity.keying), bool) for n in plan.todo}
+    for keying, chunks in candidates.items():
+        index = Index(
+            chunks, in_use, history.retired_ids, lambda reads: not identity.changed(reads)
+        )
+        keyed = {}
+        most = _BYTES_A_WORKER * executor.workers
+        for lot in lots_of(plan.todo, lambda n: plan.chunks[n].size, most, _MOST_CHUNKS):
+            if not index.left:
+                break
+            jobs = [(readable(plan.chunks[n]), plan.indices[n]) for n in lot]
+            size = sum(chunk.size for chunk, _ in jobs)
+            results = executor.map(partial(keys_of_chunk, keying, executor.cache), jobs, size)
+            for n, keys in zip(lot, results, strict=True):
+                keyed[n] = keys, index.match_same_rows(keys.keys, keys.origins, wanted[n])
+        index.match_rest([(keys.keys, wanted[n], places) for n, (keys, places) in keyed.items()])
+        for n, (keys, places) in keyed.items():
+            plan.hits.setdefault(n, []).extend(hits := index.hits(places, keying))
+            others = (
+                h for h in hits if h.keying != identity.keying or not _is_own(h.saved, identity)
+            )
+            plan.accepted += sum(len(hit.indices) for hit in others)
+            if keying.batch_size and not plan.repeats_rows:
+                missed = np.repeat(wanted[n], [rows for _, rows in plan.chunks[n].runs])
+                plan.repeats_rows = bool(
+                    np.isin(index.unused_origins(), keys.row_origins[missed]).any()
+                )
+        in_use += [hit.saved for n in keyed for hit in plan.hits[n]]
+
+
+def _is_own(saved: StoredChunk, identity: Identity) -> bool:
+    return saved.section.fingerprint == identity.fingerprint and _is_current(saved, identity)

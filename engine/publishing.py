@@ -1,0 +1,79 @@
+"""The end of a run: commit a version, write the export, clean up, and say what was done."""
+
+from prefect_chunks.engine.execution.executor import Executor
+from prefect_chunks.engine.execution.fanout import output_schema
+from prefect_chunks.engine.observer import Observer
+from prefect_chunks.engine.planning.accepting import settle
+from prefect_chunks.engine.result import Access, Result, StepCounts
+from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.storage.cleanup import clear_scratch, tidy
+from prefect_chunks.storage.errors import StorageError
+from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.publish import Draft, publish
+from prefect_chunks.storage.redact import redact
+
+
+def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Executor) -> bool:
+    """Returns whether there is a new version. Nothing that follows the commit can undo it."""
+    plan, spec, options = state.plan, state.spec, state.spec.options
+    assert plan
+    job, inventory = plan.job, plan.store.inventory
+    steps = [step.finished() for step in state.steps]
+    draft = Draft(steps, output_schema(state), options.features, plan.generation, observer.run_id)
+    published = publish(job, lease, draft, inventory, options.keep_versions, executor.map)
+    head = job.history.head
+    assert head
+    try:
+        if spec.is_export:
+            from prefect_chunks.storage.export import export
+
+            lease.confirm()
+            if marked := export(job.folder, head, spec.output, job.folder.options).marked:
+                observer.log(f"Marked {marked:,} cells that a spreadsheet would run as formulas.")
+    finally:
+        if published:
+            observer.published(state)
+    try:
+        for identity in plan.steps:
+            settle(plan.history, identity)
+        plan.write_history()
+        days = options.keep_results
+        if dropped := tidy(job, lease, inventory, options.keep_checkpoints, days, executor.map):
+            observer.log(
+                f"Dropped {dropped:,} results that no kept version uses, because they are older than "
+                f"keep_results={days:g} days or past 1 GB."
+            )
+        clear_scratch(executor.scratch)
+        job.checkpoints.remove_empty()
+    except StorageError as error:
+        observer.warn(f"Version {head.version} is published, but cleaning up failed. {error}")
+    return published
+
+
+def _counts(step: StepState) -> StepCounts:
+    has_cost = step.cost or any(saved.section.cost for saved in step.finished())
+    return StepCounts(step.calls, step.calls_reused, step.cost if has_cost else None)
+
+
+def result_of(state: RunState, published: bool) -> Result:
+    plan, spec = state.plan, state.spec
+    assert plan
+    version = None if spec.options.limit else plan.job.history.number
+    chunks = [step.finished() for step in state.steps]
+    steps = {s.name: _counts(s) for s in state.steps if s.plan.identity.step.functions}
+    costs = [counts.cost for counts in steps.values() if counts.cost is not None]
+    url = spec.output if "://" in spec.output else spec.folder.url
+    return Result(
+        output=redact(spec.output),
+        version=version,
+        rows=sum(saved.section.rows for saved in chunks[-1]),
+        chunks=sum(map(len, chunks)),
+        chunks_reused=sum(len(step.plan.stored) for step in state.steps),
+        calls=sum(counts.calls for counts in steps.values()),
+        errors=sum(saved.section.errors for own in chunks for saved in own),
+        calls_reused=sum(counts.calls_reused for counts in steps.values()),
+        published=published,
+        steps=steps,
+        cost=sum(costs) if costs else None,
+        _access=Access(url, spec.folder.options, () if version else chunks),
+    )

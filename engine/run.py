@@ -1,0 +1,214 @@
+"""The run loop: for each step, look up what is stored and call for the rest. Then publish.
+
+Nothing here knows Prefect. The flow passes in its own `Tasks`, `Observer` and executor.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from typing import Any
+
+from prefect_chunks.engine import format_1
+from prefect_chunks.engine.execution.context import StepConfig
+from prefect_chunks.engine.execution.executor import Executor, Workload
+from prefect_chunks.engine.execution.fanout import fan_out
+from prefect_chunks.engine.fingerprint.reads import describe
+from prefect_chunks.engine.observer import Observer, Progress, Tasks
+from prefect_chunks.engine.planning import reasons
+from prefect_chunks.engine.planning.accepting import accept_pending
+from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.plan import Plan
+from prefect_chunks.engine.planning.step_plan import StepPlan
+from prefect_chunks.engine.publishing import publish_run, result_of
+from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.spec import JobSpec
+from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.errors import DamageError, NotPublishedError, RunFailedError, UsageError
+from prefect_chunks.storage.folder import Folder
+from prefect_chunks.storage.job import Job, open_job
+from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.ledger import Ledger
+from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.redact import redact
+from prefect_chunks.storage.versions import read_manifest
+
+MakeExecutor = Callable[[Job, Lease, Sequence[Input]], Executor]
+
+
+def run_job(spec: JobSpec, observer: Observer, tasks: Tasks, make_executor: MakeExecutor) -> Result:
+    state = RunState(spec)
+    try:
+        with ExitStack() as exits:
+            result = _run(state, observer, tasks, make_executor, exits)
+    except BaseException as error:
+        observer.ended(state, None, error)
+        raise
+    observer.ended(state, result, None)
+    return result
+
+
+def _run(
+    state: RunState, observer: Observer, tasks: Tasks, make_executor: MakeExecutor, exits: ExitStack
+) -> Result:
+    spec, options = state.spec, state.spec.options
+    spec.refuse_foreign_export()
+    inputs = spec.list_inputs()
+    seen = _published_generation(spec) if options.refresh else ""
+    holding = open_job(spec.folder, observer.waiting, options.checkpoints, options.storage_options)
+    job, lease = exits.enter_context(holding)
+    if lease.waited and spec.paths:
+        inputs = spec.list_inputs()
+    generation, head = job.generation(), job.history.head
+    # A refresh that another run published while this one waited is the one that was asked for.
+    if options.refresh and not (lease.waited and head and head.generation != seen):
+        generation = job.refreshed_generation(observer.run_id)
+
+    executor = exits.enter_context(closing(make_executor(job, lease, inputs)))
+    state.plan = plan = Plan(spec, job, inputs, generation, executor)
+    plan.refuse_shrinking()
+    state.reasons = reasons.of_input(plan)
+    try:
+        accepted = accept_pending(plan.history, plan.steps, plan.store, generation)
+    except UsageError:
+        plan.write_history()
+        raise
+
+    chunks, planned = plan.first_chunks(), list[str]()
+    for identity in plan.steps:
+        step = StepState(plan.of_step(identity, chunks), executor.shared)
+        state.steps.append(step)
+        planned += step.plan.keys
+        _refuse_paying_again(plan, step.plan, identity in accepted)
+        _announce(state, plan, observer)
+        if step.plan.todo:
+            plan.history.keys = planned.copy()
+        _do_step(state, plan, observer, tasks, executor, lease)
+        if identity is not plan.steps[-1]:
+            chunks = plan.next_chunks(step.plan, step.finished())
+    plan.history.keys = planned
+    plan.write()
+
+    if options.limit:
+        return result_of(state, published=False)
+    return result_of(state, publish_run(state, lease, observer, executor))
+
+
+def _published_generation(spec: JobSpec) -> str:
+    try:
+        return read_manifest(spec.folder).generation
+    except (NotPublishedError, DamageError):
+        return ""
+
+
+def _refuse_paying_again(plan: Plan, step: StepPlan, was_accepted: bool) -> None:
+    """Stop before the first call where the user expects stored results to be used, and none are."""
+    if step.calls and plan.needs_upgrade:
+        raise format_1.stop(redact(plan.spec.output))
+    if step.calls and was_accepted and not (step.accepted or step.calls_reused):
+        del plan.history.accepted[step.identity.fingerprint]
+        plan.write_history()
+        raise UsageError(
+            f"None of the results that were accepted for {step.identity.step.name} fits today's input "
+            "and batch options, so the step made no call. Restore those and accept again, or run "
+            "without accept (for a job from an earlier release, with refresh=True) to compute them."
+        )
+
+
+def _announce(state: RunState, plan: Plan, observer: Observer) -> None:
+    step = state.steps[-1].plan
+    identity, changes = step.identity, reasons.of_step(plan, step.identity)
+    why = reasons.shortened([*changes, *(state.reasons if not identity.position else ())])
+    state.reasons = [*state.reasons, *(plan.label(identity, change) for change in changes)]
+    if step.todo:
+        why = why or [reasons.unexplained(plan, step)]
+        state.reasons = state.reasons or why
+        counts = (
+            f"{len(step.todo):,} of {len(step.chunks):,} chunks to do, with {step.calls:,} calls to "
+            f"make and {step.calls_reused:,} reused"
+        )
+        observer.log(plan.label(identity, f"{counts}: {'; '.join(why)}."))
+        for notice in reasons.shortened(plan.source.notices) if not identity.position else ():
+            observer.warn(notice)
+    for notice in reasons.notices(plan, step, changes):
+        observer.warn(plan.label(identity, notice))
+
+
+def workload(plan: Plan, step: StepPlan, executor: Executor, into: Folder, token: str) -> Workload:
+    identity, options = step.identity, plan.spec.options
+    config = StepConfig(
+        identity.fingerprint,
+        identity.keying,
+        identity is plan.steps[-1],
+        tuple(options.remove_columns),
+        options.max_errors,
+        identity.digests,
+        step.reads,
+        into,
+        plan.job.checkpoint_prefix(identity.fingerprint, token),
+        executor.cache,
+        plan.spec.secrets,
+    )
+    size = sum(step.chunks[number].size for number in step.todo)
+    return Workload(identity.step, identity.code, config, len(step.todo), step.calls, size)
+
+
+def _do_step(
+    state: RunState, plan: Plan, observer: Observer, tasks: Tasks, executor: Executor, lease: Lease
+) -> None:
+    step = state.steps[-1]
+    identity = step.plan.identity
+
+    def check_lease() -> None:
+        lease.check()
+        executor.shared.lease_expires.set(lease.expires)
+
+    def note(reads: dict[str, str], finished: bool) -> None:
+        if not plan.spec.options.limit:  # A trial's code is never the one that `accept` takes.
+            plan.history.note(identity, plan.generation, lease.token[:8], reads, finished)
+
+    work = workload(plan, step.plan, executor, plan.job.checkpoints, lease.token)
+    with executor.running(work) if work.chunks else nullcontext() as slots:
+        stored = step.plan.stored.items()
+        tasks.stored([(plan.chunk_name(step.plan, n), step.plan.key(n), s) for n, s in stored])
+        if slots:
+            note(step.plan.reads, finished=False)
+            plan.write()  # Only now, when nothing can refuse the step any more.
+            with observer.showing(Progress(step, plan.label(identity, ""))):
+                fan_out(state, slots, tasks, executor.shared, check_lease)
+    step.end()
+    _keep_unchanged_errors(step, plan)
+    note(_require_steady_reads(step, identity), finished=True)
+    absent = [] if step.plan.stored else [outcome.unseen for outcome in step.outcomes.values()]
+    if absent and (unseen := set.intersection(*absent)):
+        observer.warn(f"remove_columns names {sorted(unseen)}, which no input row has.")
+
+
+def _keep_unchanged_errors(step: StepState, plan: Plan) -> None:
+    """A chunk whose failed rows all failed again is the published one, so nothing has changed."""
+
+    def summary(saved: StoredChunk) -> Any:
+        return saved.section.errors, saved.section.reads, Ledger.read(saved).calls["id"].tobytes()
+
+    intact = plan.store.chunks(step.plan.identity.fingerprint)
+    published = {s.section.key: s for s in reversed(intact) if s.folder is plan.job.folder}
+    for outcome in step.outcomes.values():
+        if (
+            (new := outcome.saved)
+            and new.section.errors
+            and (old := published.get(new.section.key))
+        ):
+            outcome.saved = old if summary(old) == summary(new) else new
+
+
+def _require_steady_reads(step: StepState, identity: Identity) -> dict[str, str]:
+    """What the step has read. Raises if its rows may come from two states of one file."""
+    found = {pair for saved in step.finished() for pair in saved.section.reads.items()}
+    reads = dict(sorted(found))
+    counted = identity.counted(reads)
+    now = {name: identity.digests.of(name) for name in counted} if step.outcomes else counted
+    if changed := sorted(name for name, held in found if now.get(name, held) != held):
+        raise RunFailedError(
+            f"While the step {step.name} ran, {describe(changed[0])} changed, so some rows would be "
+            "stale and nothing was published. Run again: it computes with the content as it is now."
+        )
+    return reads

@@ -1,0 +1,112 @@
+"""A job as the user asked for it, checked and with its defaults settled. Nothing is written here."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from prefect_chunks.engine.fingerprint.code import Fingerprint, fingerprint_of
+from prefect_chunks.engine.options import Options
+from prefect_chunks.engine.steps.definition import Step, resolve
+from prefect_chunks.sources.listing import is_paths, list_inputs, peeked
+from prefect_chunks.sources.model import Input
+from prefect_chunks.storage.access import chooser, options_for
+from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.cleanup import SCRATCH
+from prefect_chunks.storage.columns.features import as_json
+from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.folder import Folder, open_folder, open_parent
+from prefect_chunks.storage.job import MARKER
+from prefect_chunks.storage.redact import secrets_in
+from prefect_chunks.storage.versions import is_export, job_folder
+
+
+@dataclass(repr=False)
+class JobSpec:
+    source: Any
+    steps: list[Step]
+    output: str
+    options: Options
+    held: list[Input] = field(default_factory=list)
+    """The input of a source that is not files, once it is listed. A generator gives it only once."""
+
+    @classmethod
+    def of(cls, source: Any, transform: Any, output: Any, options: Options) -> "JobSpec":
+        features = as_json(options.features) if len(options.features) else {}
+        steps = resolve(transform, options)
+        source = peeked(source) if isinstance(source, Iterator) else source
+        return cls(source, steps, os.fspath(output), replace(options, features=features))
+
+    @cached_property
+    def folder(self) -> Folder:
+        places = [self.output, self.options.checkpoints]
+        own = options_for(self.output, self.options.storage_options, places, self.paths)
+        return job_folder(self.output, own)
+
+    @cached_property
+    def paths(self) -> list[Any]:
+        """Of the source. Empty if that holds rows."""
+        if not is_paths(self.source):
+            return []
+        return list(self.source) if isinstance(self.source, list | tuple) else [self.source]
+
+    @property
+    def is_export(self) -> bool:
+        return is_export(self.output)
+
+    @property
+    def is_in_memory_storage(self) -> bool:
+        """Whether it uses `memory://`, which no other process can see."""
+        return "memory://" in str([self.output, self.options.checkpoints, self.paths])
+
+    @cached_property
+    def fingerprints(self) -> list[Fingerprint]:
+        """Of each step, all taken before any call can change a value."""
+        return [fingerprint_of(step.calls, step.kwargs) for step in self.steps]
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        given = [vars(self.options), self.output, self.paths, [s.given for s in self.steps]]
+        return frozenset(secrets_in(given)).union(*(f.secrets for f in self.fingerprints))
+
+    def refuse_foreign_export(self) -> None:
+        """Before any call: a file that has no job beside it cannot be ours to replace."""
+        parent, name = open_parent(self.output, self.folder.options)
+        if self.is_export and parent.stat(name) and not self.folder.stat(MARKER):
+            raise UsageError(
+                f"{parent.place(name)} is a file that prefect-chunks did not write. Nothing was "
+                "changed. Move it, or choose another output."
+            )
+
+    @property
+    def own_folders(self) -> list[Folder]:
+        """Where the job writes."""
+        others = self.output, self.options.checkpoints or self.output
+        return [self.folder, *map(open_folder, others)]
+
+    def list_inputs(self) -> list[Input]:
+        if self.held:
+            return self.held
+        options, first = self.options, self.steps[0].options
+        whole = first.batch_size if first.batched and not first.independent else 1
+        places = [] if options.source_storage_options else [self.output, options.checkpoints]
+        given = options.source_storage_options or options.storage_options
+        inputs = list_inputs(
+            self.source,
+            format=options.format or None,
+            read_options=options.read_options,
+            options_of=chooser(given, places, self.paths),
+            exclude=[folder.url for folder in self.own_folders],
+            limit=options.limit and -(-options.limit // whole) * whole,
+        )
+        self.held = [] if self.paths else inputs
+        return inputs
+
+    def local_scratch(self, checkpoints: Folder) -> Folder:
+        """A local folder for unpacked input and downloads, which the job's next run also cleans."""
+        if checkpoints.is_local:
+            return checkpoints.sub(SCRATCH)
+        name = f"prefect-chunks-{os.getuid()}-{digest(str(self.folder))}"
+        return open_folder(os.path.join(tempfile.gettempdir(), name))

@@ -1,1 +1,0 @@
-"""The user's function: what it is, how it is called, and its version."""
