@@ -17,6 +17,7 @@ from prefect_chunks.storage.ledger import CALL, Ledger, readable_ledgers
 from prefect_chunks.storage.loading import load
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.status import find_job
+from prefect_chunks.storage.store import CheckpointStore
 from prefect_chunks.storage.versions import Manifest, read_manifest
 
 StorageOptions = Mapping[str, Any] | None
@@ -34,7 +35,7 @@ def _editing(
 
 
 def accept(
-    output: Url,
+    output: Url | CheckpointStore,
     step: str | None = None,
     *,
     storage_options: StorageOptions = None,
@@ -43,8 +44,11 @@ def accept(
     """Have the next run take a step's most recent results from other code as made by today's code.
 
     Only that run does so, and it records this for good. A later edit is noticed again. `step` may
-    be left out if only one has changed.
+    be left out if only one has changed. Given a `CheckpointStore`, it keeps what `checkpointed` stored
+    there in format 1.
     """
+    if isinstance(output, CheckpointStore):
+        return output.accept_format_1()
     with _editing(output, storage_options, checkpoints) as (_, history):
         history.accepting.append(step or "")
 

@@ -101,16 +101,18 @@ def _published_generation(spec: JobSpec) -> str:
 
 
 def _refuse_paying_again(plan: Plan, step: StepPlan, was_accepted: bool) -> None:
-    """Stop before the first call where the user expects stored results to be used, and none are."""
+    """Stop before the first call where the user expects stored results to be used, and they are not."""
     if step.calls and plan.needs_upgrade:
         raise format_1.stop(redact(plan.spec.output))
-    if step.calls and was_accepted and not (step.accepted or step.calls_reused):
-        del plan.history.accepted[step.identity.fingerprint]
+    head, name = plan.job.history.head, step.identity.step.name
+    is_whole = head and not plan.spec.options.limit
+    expected = sum(s.calls for s in head.sections if s.format == 1) if head and is_whole else 0
+    if step.calls and was_accepted and step.calls_reused < max(1, expected):
         plan.write_history()
         raise UsageError(
-            f"None of the results that were accepted for {step.identity.step.name} fits today's input "
-            "and batch options, so the step made no call. Restore those and accept again, or run "
-            "without accept (for a job from an earlier release, with refresh=True) to compute them."
+            f"Only {step.calls_reused:,} of the results that were accepted for {name} fit today's rows, "
+            "because the input, the way it is read or the batch options differ too. The step made no "
+            f"call. Run again to make the other {step.calls:,}, or restore those and accept again."
         )
 
 

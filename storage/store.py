@@ -13,7 +13,7 @@ from prefect_chunks.storage.checksums import FORMAT, digest
 from prefect_chunks.storage.columns.notes import for_datasets
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.columns.tables import as_table, concat, conform, typed, with_ranges
-from prefect_chunks.storage.errors import ChunksError, DamageError, UsageError
+from prefect_chunks.storage.errors import ChunksError, DamageError, UpgradeError, UsageError
 from prefect_chunks.storage.folder import Stat, Url, open_folder
 from prefect_chunks.storage.loading import open_dataset, temporary_folder
 from prefect_chunks.storage.local import final_name
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 Ids = list[int]
+_ACCEPTED = "accepted-format-1.json"
 _ENTRY = re.compile(r"checkpoint-(0|[1-9][0-9]*)(\.arrow|/state\.json)")
 
 
@@ -64,16 +65,30 @@ class CheckpointStore:
             )
         write_checkpoint(self.folder, _name(id), Section(key, code, format=FORMAT), table)
 
-    def load(self, id: int, *, key: str | None = None) -> "Dataset | None":
-        """The chunk's dataset. None if it is absent, or was not saved with this `key`."""
+    def load(self, id: int, *, key: str | None = None, code: str = "") -> "Dataset | None":
+        """The chunk's dataset. None if it is absent, or was not saved with this `key`.
+
+        One that `checkpointed` stored in format 1 is saved again with `key` and `code`, once accepted.
+        """
         from datasets import Dataset
 
         found = self._read(id)
-        if found is None or key not in (None, found[0].key):
+        if found and key and found[0].format == 1 and found[0].key:
+            if not self.folder.stat(_ACCEPTED):
+                raise UpgradeError(
+                    f"An earlier release stored chunk {id} in {self.folder}, and this one cannot tell "
+                    "whether today's code and arguments made it. Nothing was changed. If they did, call "
+                    "accept(store) once. To compute it anew, call store.delete()."
+                )
+            self.save(found[1], id, key=key, code=code)
+        elif found is None or key not in (None, found[0].key):
             return None
         section, table = found
         table = conform(table, for_datasets(table.schema))
         return Dataset(table, fingerprint=section.data.checksum or None)
+
+    def accept_format_1(self) -> None:
+        self.folder.write(_ACCEPTED, [b"{}"])
 
     def list(self) -> Ids:
         """The ids of the finished chunks, in order."""
@@ -117,7 +132,7 @@ class CheckpointStore:
 
     def delete(self) -> None:
         """Delete every checkpoint, damaged ones too, and no other file."""
-        names = []
+        names = [_ACCEPTED]
         files = self.folder.list()
         for name in files:
             if match := _ENTRY.fullmatch(final_name(name)):

@@ -43,7 +43,7 @@ class CheckpointPolicy(CachePolicy):
         return key
 
 
-class CheckpointSerializer(Serializer):  # type: ignore[type-arg]
+class CheckpointSerializer(Serializer):
     """A record holds no rows. They come from the checkpoint."""
 
     type: str = Field(default="prefect-chunks", frozen=True)

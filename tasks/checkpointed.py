@@ -72,7 +72,7 @@ def checkpointed(
         def checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:
             with code.held() as work:
                 id, key = identify(work, parameters)
-            return Checkpoint(f"{id}-{key}", lambda: store.load(id, key=key))
+            return Checkpoint(f"{id}-{key}", lambda: store.load(id, key=key, code=work))
 
         @contextmanager
         def attempt(
@@ -88,7 +88,7 @@ def checkpointed(
 
             with code.held() as work:
                 id, key = identify(work, bound.arguments)
-                yield lambda: None if _is_refresh() else store.load(id, key=key), save
+                yield lambda: None if _is_refresh() else store.load(id, key=key, code=work), save
 
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:

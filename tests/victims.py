@@ -1,6 +1,6 @@
 """Real processes that run a job and are killed: at a chosen write, or after a chosen time.
 
-Importing Prefect takes longer than a small job, so one parent imports it and forks each victim.
+Importing the libraries takes longer than a small job, so one parent imports it and forks each victim.
 """
 
 import json

@@ -107,13 +107,12 @@ def _select(table: pa.Table, names: Names) -> pa.Table:
 
 
 def _sliced(parts: Sequence[Part], start: int, stop: int) -> list[Part]:
+    """At least one part, if there is any, since even one without rows has columns."""
     ends = list(accumulate(map(len, parts)))
-    first = min(bisect_right(ends, start), len(parts) - 1)
-    last = max(first, min(bisect_right(ends, stop - 1), len(parts) - 1))
-    bounds = (
-        (part, end - len(part))
-        for part, end in islice(zip(parts, ends, strict=True), first, last + 1)
-    )
+    first = max(0, min(bisect_right(ends, start), len(parts) - 1))
+    last = max(first, bisect_right(ends, stop - 1))
+    chosen = zip(parts[first : last + 1], ends[first : last + 1], strict=True)
+    bounds = ((part, end - len(part)) for part, end in chosen)
     return [part.slice(max(0, start - at), min(len(part), stop - at)) for part, at in bounds]
 
 
@@ -149,6 +148,8 @@ class SourceRows(Rows):
         return rows
 
     def table(self, names: Names, skip: Collection[str] = ()) -> pa.Table:
+        if not self.records:
+            return table_of([], 0)
         unread = () if names is None else self.names() - set(names)
         parts = [
             (self.records[at], self._rows(at) if t is None else None) for at, t in self._tables()

@@ -57,7 +57,7 @@ def _with_origins(keys: Any, origins: Any) -> Any:
 
 
 class Index:
-    """The results in `chunks`, those of earlier ones first, other than some that are ruled out.
+    """The results in `chunks`, earlier ones first, less those that are in use, retired or stale.
 
     It holds half of each key, which the chunk that reads a result compares in full.
     """

@@ -110,7 +110,6 @@ def _unusable(
         if not ledger.reads or any(map(identity.changed, ledger.reads.values())):
             yield id(saved)
 
-    published = {saved.section.ledger.checksum for saved in store.published}
     discarded = set(np.unique(retired >> 32).tolist())
     counts = Counter(family for s in chunks for family in s.section.families or ())
     unlisted = any(s.section.families is None for s in chunks)
@@ -120,10 +119,10 @@ def _unusable(
         if discarded and (families is None or not discarded.isdisjoint(families)):
             return True
         shares = unlisted or any(counts[family] > 1 for family in families or ())
-        return shares and saved.section.ledger.checksum not in published
+        return shares and not store.is_published(saved)
 
     involved = related(chunks, list(filter(is_doubtful, chunks)))
-    involved.sort(key=lambda saved: saved.section.ledger.checksum not in published)
+    involved.sort(key=lambda saved: not store.is_published(saved))
     ids = [retired, *(ledger.calls["id"].copy() for ledger in readable_ledgers(involved))]
     is_first = np.zeros(sum(map(len, ids)), bool)
     is_first[np.unique(np.concatenate(ids), return_index=True)[1]] = True
@@ -155,6 +154,7 @@ def look_up(
 
     wanted = {n: np.ones(call_count(plan.chunks[n], identity.keying), bool) for n in plan.todo}
     for keying, chunks in candidates.items():
+        chunks.sort(key=lambda saved: not store.is_published(saved))
         index = Index(
             chunks, in_use, history.retired_ids, lambda reads: not identity.changed(reads)
         )

@@ -19,6 +19,10 @@ class ResultStore:
         head = job.history.head
         self.published = head.results(job.folder) if head else []
         """The chunks of every step of the current version."""
+        self._published_ledgers = {saved.section.ledger.checksum for saved in self.published}
+
+    def is_published(self, saved: StoredChunk) -> bool:
+        return saved.section.ledger.checksum in self._published_ledgers
 
     def chunks(self, fingerprint: str) -> list[StoredChunk]:
         """What versions and checkpoints hold, the current version first."""

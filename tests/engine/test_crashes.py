@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -26,7 +27,7 @@ from jobs import (
 )
 from victims import victims
 
-from prefect_chunks import load, map_direct, status
+from prefect_chunks import load, map_direct, plan, status, step
 from prefect_chunks.storage.errors import RunFailedError
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.status import find_job, verify
@@ -34,13 +35,21 @@ from prefect_chunks.storage.status import find_job, verify
 BEFORE, AFTER = [0, 1, 2, 3], [0, 1, 9, 3, 4, 5]
 
 
-def job(numbers, output, log):
+def steps(log):
     def square(row):
         note(log, row["n"])
-        return {"square": row["n"] ** 2, "large": "x" * 4_200_000 * (row["n"] == 4)}
+        return {"square": row["n"] ** 2}
 
-    options = {"chunk_size": 2, "workers": 0, "keep_versions": 1, "version": "1"}
-    return map_direct(numbered(numbers), square, output, **options)
+    def pad(row):
+        return {"large": "x" * 4_200_000 * (row["square"] == 16)}
+
+    return [step(square, version="1"), pad]
+
+
+def job(numbers, output, log):
+    return map_direct(
+        numbered(numbers), steps(log), output, chunk_size=2, workers=0, keep_versions=1
+    )
 
 
 def rows(output):
@@ -51,13 +60,16 @@ def rows(output):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("first", [False, True])
 def test_a_kill_at_every_write_and_delete_ends_like_an_unbroken_run(place, log, first):
-    """The run writes checkpoints, joins and adopts them, commits, prunes and cleans up."""
+    """Two steps write checkpoints. The run joins and adopts them, commits, prunes, keeps the result
+    of a row that has left, and cleans up.
+    """
     start = open_folder(f"{place}/start")
     if not first:
         job(BEFORE, start.url, log)
 
     def shape(output):
-        return sorted(name.partition("-")[0] for name in files(output))
+        names = [re.sub(r"_results/\d+", "kept", name).partition("-")[0] for name in files(output)]
+        return sorted(name for name in names if name != "kept"), "kept" in names
 
     shapes = []
     with victims("test_crashes:job") as run_victim:
@@ -72,18 +84,23 @@ def test_a_kill_at_every_write_and_delete_ends_like_an_unbroken_run(place, log, 
             visible = rows(output) if "state.json" in files(output) else squared(BEFORE)
             assert visible in (squared(BEFORE), squared(AFTER)), point
             committed = visible == squared(AFTER)
-            saved = status(output).unpublished_calls if len(files(output)) > 2 else 0
-            paid = len(drain(log))
+            paid, saved = len(drain(log)), plan(numbered(AFTER), steps(log), output).steps["square"]
             result = job(AFTER, output, log)
             assert (rows(output), result.version) == (squared(AFTER), 1 if first else 2), point
             # Every call falls in the run's last moment, so those that were not saved may be lost.
             new = 6 if first else 3
-            assert new - paid <= result.calls <= (0 if committed else min(new, 6 - saved)), point
+            assert (
+                new - paid
+                <= result.steps["square"].calls
+                == saved.calls
+                <= (0 if committed else new)
+            ), point
             assert (checkpoints(output), verify(find_job(output))) == ([], []), point
             shapes.append(shape(output))
+            assert first or job(BEFORE, output, log).calls == 0, point
             if not killed:
                 break
-    assert point > 9
+    assert point > 20
     assert shapes == [shapes[-1]] * len(shapes)
 
 

@@ -1,0 +1,218 @@
+"""`accept` keeps results through an edit, `redo` discards some, and a run says what it will repeat."""
+
+import json
+import uuid
+from pathlib import Path
+
+import pytest
+from jobs import numbered, run, script
+
+from prefect_chunks import accept, load, map_direct, plan, redo, step
+from prefect_chunks.cli import main
+from prefect_chunks.storage.errors import RunFailedError, UsageError
+
+
+def calls(result):
+    return [counts.calls for counts in result.steps.values()]
+
+
+def asker(prompt, crashes_at=None):
+    def ask(row):
+        assert row["n"] != crashes_at
+        return {"reply": f"{prompt} {row['n']} {uuid.uuid4().hex}"}
+
+    return ask
+
+
+def parser(mark):
+    def parse(row):
+        return {"parsed": row["reply"] + mark}
+
+    return parse
+
+
+def job(out, transform, count=10, **options):
+    return map_direct(
+        numbered(range(count)), transform, out, workers=0, **{"chunk_size": count, **options}
+    )
+
+
+def test_fix_a_crash_accept_and_pay_for_the_rest_and_the_next_edit_is_noticed(place):
+    with pytest.raises(RunFailedError, match=f"`prefect-chunks accept {place}` keeps") as failure:
+        job(place, asker("a", crashes_at=900), 1000)
+    assert "version=" not in str(failure.value)
+    accept(place)
+    assert plan(numbered(range(1000)), asker("a"), place).calls == 100
+    assert [job(place, asker(prompt), 1000).calls for prompt in "aab"] == [100, 0, 1000]
+
+
+def test_accepting_is_recorded_for_good_also_for_rows_that_are_not_in_that_run(out):
+    first = job(out, asker("a")).load().to_list()
+    accept(out)
+    assert job(out, asker("b"), 6).calls == 0
+    accept(out)
+    assert job(out, asker("c"), 6).calls == 0
+    assert job(out, asker("c")).load().to_list() == first
+
+
+def test_accept_holds_for_the_next_run_only_and_never_takes_a_trial(out):
+    first = job(out, asker("a")).load().to_list()
+    accept(out)
+    job(out, asker("a"))
+    assert job(out, asker("b"), limit=3).calls == 3
+    accept(out)
+    assert job(out, asker("c")).load().to_list() == first
+
+
+def test_accepted_code_may_read_other_columns_and_then_follows_those(out):
+    def rows(tone, note):
+        return [{"n": n, "tone": tone if n else "plain", "note": note} for n in range(3)]
+
+    def old(row):
+        return {**row, "reply": uuid.uuid4().hex}
+
+    def new(row):
+        return {"reply": f"{row['n']} {row['tone']}"}
+
+    replies = map_direct(rows("plain", "x"), old, out, workers=0).load()["reply"][:]
+    accept(out)
+    assert map_direct(rows("plain", "x"), new, out, workers=0).load()["reply"][:] == replies
+    found = map_direct(rows("loud", "y"), new, out, workers=0).load()
+    assert (found["reply"][:], found["note"][:]) == ([replies[0], "1 loud", "2 loud"], ["y"] * 3)
+
+
+def test_if_several_steps_changed_the_run_stops_and_asks(out):
+    job(out, [step(asker("a")), parser("!")])
+    edited = [step(asker("b")), parser("?")]
+    accept(out)
+    with pytest.raises(UsageError, match=r"Several steps have changed \(ask, parse\)"):
+        job(out, edited)
+    accept(out, "typo")
+    with pytest.raises(UsageError, match="'typo', but the job has ask, parse"):
+        job(out, edited)
+    assert main(["accept", out, "--step", "ask"]) == 0
+    assert calls(job(out, edited)) == [0, 10]
+    accept(out)
+    assert calls(job(out, [step(asker("b")), parser(".")])) == [0, 0]
+
+
+def test_accepted_results_that_cannot_fit_stop_the_run_once(out):
+    def batch(given):
+        return {"reply": given["n"]}
+
+    job(out, asker("a"))
+    accept(out)
+    with pytest.raises(UsageError, match="Only 0 of the results"):
+        job(out, batch, batched=True)
+    assert job(out, batch, batched=True).calls == 1
+
+
+def test_a_run_says_what_it_is_about_to_repeat_and_ctrl_c_and_accept_keep_it(out, caplog):
+    first = job(out, [step(asker("a")), parser("!")]).load().to_list()
+    with pytest.raises(RunFailedError):  # Stands for Ctrl-C, after the first call.
+        job(out, [step(asker("b", crashes_at=1)), parser("!")])
+    assert "ask: About to repeat 10 stored calls, because " in caplog.text
+    assert "prompt changed" in caplog.text
+    assert f"Ctrl-C and run `prefect-chunks accept {out} --step ask`" in caplog.text
+    accept(out, "ask")
+    result = job(out, [step(asker("b", crashes_at=1)), parser("!")])
+    assert (result.calls, result.load().to_list()[1:]) == (0, first[1:])
+
+
+def test_a_pinned_run_says_when_its_code_has_changed(out, caplog):
+    def whole(row):
+        return {"reply": str(row)}
+
+    def job_with_note(transform):
+        caplog.clear()
+        return map_direct([{"n": 1, "note": 2}], transform, out, version="1", workers=0).calls
+
+    job_with_note(asker("a"))
+    assert (job_with_note(asker("a")), "was pinned" in caplog.text) == (0, False)
+    for _ in range(2):
+        assert job_with_note(asker("b")) == 0
+        assert "Since version='1' was pinned, prompt changed" in caplog.text
+    assert job_with_note(whole) == 0
+
+
+def test_a_new_release_of_a_library_is_named_and_costs_nothing(tmp_path):
+    def release(version):
+        script(tmp_path / "site-packages/tiny.py", "def one(): return 1")
+        script(
+            tmp_path / "site-packages/tiny-1.dist-info/METADATA",
+            f"Name: tiny\nVersion: {version}\n",
+        )
+        script(tmp_path / "site-packages/tiny-1.dist-info/top_level.txt", "tiny\n")
+        code = """
+            import sys
+            sys.path.append("site-packages")
+            import tiny
+            from prefect_chunks import map_direct
+            print(map_direct(range(2), lambda row: {"o": tiny.one()}, "out", workers=0).calls)
+        """
+        return run(script(tmp_path / "job.py", code), cwd=tmp_path)
+
+    assert release("1.0").stdout == "2\n"
+    done = release("2.0")
+    assert (done.stdout, "tiny went from 1.0 to 2.0" in done.stderr) == ("0\n", True)
+
+
+def fan(row):
+    return [{"n": row["n"], "copy": copy} for copy in range(2)]
+
+
+@pytest.mark.parametrize("chunk_size", [1, 3, 10])
+def test_redo_repeats_exactly_the_chosen_rows_of_the_chosen_step(place, chunk_size):
+    def group(batch):
+        return {"size": [len(batch["copy"])] * len(batch["copy"])}
+
+    steps = [fan, step(asker("a")), step(group, batched=True, batch_size=3), parser("!")]
+    first = job(place, steps, 5, chunk_size=chunk_size).load().to_list()
+    with pytest.raises(UsageError, match="Name the step to redo: fan, ask, group, parse"):
+        redo(place, lambda row: True)
+    assert redo(place, lambda row: row["n"] % 2 and row["copy"], step="ask") == 2
+    assert load(place).to_list() == first
+    result = job(place, steps, 5, chunk_size=chunk_size)
+    assert calls(result) == [0, 2, 0, 2]
+    assert [n for n, row in enumerate(result.load()) if row != first[n]] == [3, 7]
+    assert job(place, steps, 5, chunk_size=4).load().to_list() == result.load().to_list()
+
+
+def test_only_a_rollback_brings_back_what_redo_retired(out):
+    first = job(out, asker("a"), keep_versions=9).load()["reply"][:]
+    job(out, asker("b"), keep_versions=9)
+    assert main(["redo", out, "--where", "n=3"]) == 0
+    assert (
+        job(out, asker("b"), keep_versions=9).calls,
+        job(out, asker("a"), keep_versions=9).calls,
+    ) == (1, 1)
+    assert first[3] not in load(out)["reply"]
+    assert main(["rollback", out, "1"]) == 0
+    result = job(out, asker("a"), chunk_size=3)
+    assert (result.calls, result.load()["reply"][:]) == (0, first)
+
+
+def test_redo_asks_again_for_the_rows_that_a_later_step_set_aside(tmp_path, out, capsys):
+    def ask(row):
+        return {"reply": "{" if row["n"] == 4 and not Path(tmp_path, "sober").exists() else "{}"}
+
+    steps = [step(ask), lambda row: {"keys": len(json.loads(row["reply"]))}]
+    assert job(out, steps, max_errors=1, chunk_size=3).errors == 1
+    Path(tmp_path, "sober").touch()
+    assert main(["redo", out, "--errors", "--step", "ask", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"discarded": 1}
+    result = job(out, steps, chunk_size=3)
+    assert (calls(result), result.errors, result.rows) == ([1, 1], 0, 10)
+
+
+def test_redo_through_a_batch_that_regroups_its_rows_repeats_all_of_that_batch(out):
+    def pack(batch):
+        return {"packed": ["|".join(batch["reply"])]}
+
+    steps = [
+        step(asker("a")),
+        step(pack, batched=True, batch_size=4, remove_columns=["n", "reply"]),
+    ]
+    job(out, steps, chunk_size=3)
+    assert redo(out, lambda row: "a 5 " in row["packed"], step="ask") == 4
+    assert calls(job(out, steps, chunk_size=3)) == [4, 1]
