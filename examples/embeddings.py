@@ -3,6 +3,7 @@
     python examples/embeddings.py 'reviews/*.jsonl' embedded
 
 The transform is a class, so the model is loaded once a worker, and not at all if nothing is new.
+A text's embedding does not depend on its batch, so results are `independent` and kept by row.
 """
 
 import sys
@@ -37,4 +38,4 @@ class Embed:
 
 if __name__ == "__main__":
     source, output = sys.argv[1:]
-    map_chunks(source, Embed, output, batched=True, batch_size=32)
+    map_chunks(source, Embed, output, batched=True, batch_size=32, independent=True)

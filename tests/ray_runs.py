@@ -23,17 +23,41 @@ def listening():
 
 with servers.prefect() as url, tempfile.TemporaryDirectory(prefix="ray") as scratch:
     os.environ.update(PREFECT_API_URL=url, RAY_TMPDIR=scratch)
+    from prefect import flow
     from prefect_ray import RayTaskRunner
 
     from prefect_chunks import ChunksError, map_chunks
 
-    small = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": MEMORY}
+    small = {
+        "num_cpus": 2,
+        "num_gpus": 2,
+        "include_dashboard": False,
+        "object_store_memory": MEMORY,
+    }
     Path("break").write_text("22")
     try:
         map_chunks.with_options(task_runner=RayTaskRunner(init_kwargs=small))(**JOB)
     except ChunksError as error:
         found["failure"] = str(error)
     Path("break").unlink()
+
+    def device(row):
+        return {"device": os.environ["CUDA_VISIBLE_DEVICES"]}
+
+    @flow(task_runner=RayTaskRunner(init_kwargs=small))
+    def in_one_ray():
+        on_ray = map_chunks.with_options(task_runner=RayTaskRunner())
+        found["devices"] = on_ray(range(4), device, "devices", gpus=2, chunk_size=2).load()[
+            "device"
+        ][:]
+        for mark in "!?":
+            Path("steps.py").write_text(
+                Path("steps.py").read_text().replace("}MARK", "}MARK" + mark)
+            )
+            result = on_ray("questions", "steps.py:steps", "marked", chunk_size=20)
+            found.setdefault("steps", []).append([counts.calls for counts in result.steps.values()])
+
+    in_one_ray()
 
     head = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--num-cpus=2"]
     head += ["--include-dashboard=false", f"--object-store-memory={MEMORY}"]

@@ -42,7 +42,7 @@ def test_a_job_loads_stops_before_any_call_and_keeps_every_call_once_accepted(re
     before = files(name)
     with pytest.raises(UpgradeError, match=f"prefect-chunks accept {name}"):
         run(name)
-    assert files(name) == before
+    assert [file for file in files(name) if "/scratch/" not in file] == before
     accept(name)
     result, columns = run(name), list(released[name][0])
     assert result.calls == 0

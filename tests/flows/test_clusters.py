@@ -23,6 +23,25 @@ from prefect_chunks import ChunksError, map_chunks
 
 pytestmark = pytest.mark.slow
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+STEPS = """
+import os
+from prefect_chunks import step
+
+@step(batched=True, batch_size=8, independent=True)
+def measure(batch):
+    return {"length": [len(word) for word in batch["word"]]}
+
+@step(batched=True, batch_size=7)
+def locate(batch):
+    return {"pid": [os.getpid()] * len(batch["word"])}
+
+steps = [
+    lambda row: [{"word": word} for word in row["question"].split()],
+    measure,
+    locate,
+    lambda row: {"marked": f"{row['word']} {row['length']}MARK"},
+]
+"""
 
 
 class Dask:
@@ -93,6 +112,23 @@ def test_both_ways_to_name_a_cluster_run_the_same_job_as_one_machine(dask, proje
     assert {pid for _, pid, _ in project.log()} <= set(dask.workers)
     assert project.is_answered(bucket)
     assert not run(project, bucket, workers=0).published
+
+
+def test_steps_run_on_the_cluster_and_an_edit_calls_only_its_step(dask, project, bucket):
+    def job(mark):
+        (project.folder / "steps.py").write_text(STEPS.replace("MARK", mark))
+        steps = f"{project.folder}/steps.py:steps"
+        return map_chunks(
+            project.folder / "questions", steps, bucket, cluster=dask.address, chunk_size=15
+        )
+
+    assert [counts.calls for counts in job("!").steps.values()] == [40, 80, 12, 80]
+    result = job("?")
+    assert [counts.calls for counts in result.steps.values()] == [0, 0, 0, 80]
+    assert result.load()["marked"][:] == [
+        w for n in range(40) for w in ("why 3?", f"{n}? {len(str(n)) + 1}?")
+    ]
+    assert set(result.load()["pid"]) <= set(dask.workers)
 
 
 def test_a_killed_worker_costs_no_saved_call_and_no_row(dask, project, bucket):
@@ -193,6 +229,7 @@ def test_ray_runs_the_same_job(project):
         pytest.skip("needs prefect-ray and unshare")
     if subprocess.run([*apart, "true"], **QUIET).returncode:
         pytest.skip("needs `ip`, and the right to make a network namespace")
+    (project.folder / "steps.py").write_text(STEPS)
     project.run(*apart, sys.executable, Path(__file__).parents[1] / "ray_runs.py")
 
     found = json.loads((project.folder / "ray.json").read_text())
@@ -202,3 +239,6 @@ def test_ray_runs_the_same_job(project):
     assert found["driver"] not in {pid for _, pid, _ in project.log()}
     assert all(events.count("load") <= 2 for events in project.models().values())  # Two runs.
     assert project.is_answered()
+    assert found["steps"] == [[40, 80, 12, 80], [0, 0, 0, 80]]
+    assert found["devices"]
+    assert set(found["devices"]) <= {"0", "1"}

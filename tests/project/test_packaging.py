@@ -1,6 +1,7 @@
 """The package as users get it."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -42,7 +43,7 @@ def test_an_installed_package_runs_beside_the_users_own_flows_and_tasks(tmp_path
     assert load(project / "out").to_list() == squared(range(5))
 
 
-def test_the_demo_needs_no_server_is_quiet_and_reuses_its_work_in_a_new_prefect_home(tmp_path):
+def test_the_demo_needs_no_server_is_quiet_and_calls_only_the_step_that_changed(tmp_path):
     def demo(home):
         environment = {
             k: v
@@ -55,6 +56,11 @@ def test_the_demo_needs_no_server_is_quiet_and_reuses_its_work_in_a_new_prefect_
     first, second = demo("first"), demo("second")
     assert load(tmp_path / "demo-output").shuffle(seed=0)[0]["signature"] in first.stdout
     assert "decode(self, s, _w=WHITESPACE.match)" in load(tmp_path / "demo-output")["signature"][:]
-    assert " 0 calls made" in second.stderr
+    made = [
+        re.findall(r"^  (\w+) +([\d,]+) calls made", done.stdout, re.M) for done in (first, second)
+    ]
+    called = [[name for name, calls in found if calls != "0"] for found in made]
+    assert called == [["functions", "branches", "summary", "summary"], ["summary", "summary"]]
+    assert "map_direct" in first.stderr
     said = (first.stderr + second.stderr).splitlines()
     assert [line for line in said if "| INFO " not in line and not line.startswith("See ")] == []
