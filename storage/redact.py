@@ -25,7 +25,7 @@ _RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12}|[A-Za-
 # Not a sentence, and not a placeholder such as `[PASSWORD]` or `***`.
 _ONE_WORD = re.compile(r"(Bearer |Basic )?(?![\[<*{])[!-~]{3,4096}")
 # Not a plain word, and not a name such as `reset_v2.txt`.
-_PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
+_PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+\d?|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
 _ASSIGNMENT = re.compile(r"""\b([\w-]{1,64})["']? *[:=] *["']?([^\s"',]+)(?=["',]|\s*$|\r?\n)""")
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"<>]+")
 # Outside HTTP, a name without a password is a user, a container or a revision.
@@ -86,7 +86,7 @@ def environment_secrets() -> set[str]:
     return {v for name, v in os.environ.items() if len(v) > 7 and is_secret_variable(name, v)}
 
 
-def without_assigned_secrets(text: str, filename: str) -> str:
+def without_assigned(text: str, filename: str) -> str:
     """A file of settings without its secrets, or a mask if the whole file is one."""
     if "PRIVATE KEY-----" in text or is_surely_secret(filename.removesuffix(".txt"), text.strip()):
         return MASK

@@ -19,6 +19,7 @@ from prefect_chunks.engine.fingerprint.code import Fingerprint, walk
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED_FUNCTION = type(functools.cache(int))
 _REGISTRY = threading.Lock()
+_Way = tuple[Iterable[str], dict[str, str]]
 
 
 class UnsendableError(Exception):
@@ -36,18 +37,17 @@ def send(
 
     Import is tried first where the project is known to be `importable`, and else last.
     """
-    code = fingerprint.walkers[0]
-    modules = {home for walker in fingerprint.walkers for home in walker.homes.values()}
-    by_value = modules, {}
-    by_import = set[str](), {label: code.parts[label] for label in code.homes}
+    found = fingerprint.found
+    modules = set(found.homes.values())
+    by_value: _Way = modules, {}
+    by_import: _Way = (), {k: found.parts[k] for k in found.homes if k in found.code_labels}
     ways = [by_import, by_value] if importable else [by_value, by_import]
-    settings = {k: v for walker in fingerprint.walkers for k, v in walker.library_settings.items()}
-    named = {k: v for walker in fingerprint.walkers for k, v in walker.annotated.items()}
     problems = []
     for whole_modules, expected in [by_value] if _is_importing(modules) else ways:
-        travels = {k: v for k, v in named.items() if k[0] in {"__main__", *whole_modules}}
+        imported = modules - set(whole_modules)
+        needed = {key: value for key, value in found.needed.items() if key[0] not in imported}
         try:
-            return deliver(_pack((payload, functions, expected, settings, travels), whole_modules))
+            return deliver(_pack((payload, functions, expected, needed), whole_modules))
         except Exception as error:
             problems.append(str(error))
     raise UnsendableError("; ".join(dict.fromkeys(problems)))
@@ -60,15 +60,12 @@ def receive(packed: bytes) -> Any:
         ImportError: A module that was imported here differs from the sender's, because its file was
             edited, or one of its variables was set, after the sender imported it.
     """
-    payload, functions, expected, settings, named = pickle.loads(packed)
-    for (module, name), value in settings.items():
-        setattr(importlib.import_module(module), name, value)
-    # Types that are written as text are looked up in their module, which may not exist here.
-    for (module, name), value in named.items():
+    payload, functions, expected, needed = pickle.loads(packed)
+    for (module, name), value in needed.items():  # A module that was sent whole may not exist here.
         with suppress(ImportError):
             importlib.import_module(module)
         setattr(sys.modules.setdefault(module, type(sys)(module)), name, value)
-    found = walk(functions, {})[0].parts if expected else {}
+    found = walk(functions, {}).parts if expected else {}
     if differing := [label for label, value in expected.items() if found.get(label) != value]:
         raise ImportError(f"{differing[0]} differs from what importing its module gives")
     return payload
@@ -97,8 +94,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is _CACHED_FUNCTION:  # cloudpickle would send only its name.
-            if value.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}:
-                return _cached, (value.__wrapped__, value.cache_parameters())
+            return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 

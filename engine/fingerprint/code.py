@@ -1,7 +1,7 @@
 """The fingerprint of a step's code: a hash of the project code it reaches and the values it reads.
 
-The hash is made of labelled parts, so that a run can say what changed; the labels enter no hash. In
-doubt a thing counts, because reusing a stale row is worse than computing a row again.
+The hash is made of labelled parts, so that a run can say what changed. In doubt a thing counts,
+because reusing a stale row is worse than computing a row again.
 """
 
 import functools
@@ -11,13 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import distribution_of, project_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import Walker
 from prefect_chunks.storage.sealed import digest
 
-# From the digest of a part as some calls in this process left it, to the one that they began with.
+# By step and label: from the digest that calls in this process left, to the one that they began with.
 _changed_by_calls: dict[tuple[Any, str, str], str | None] = {}
 
 
@@ -26,85 +25,39 @@ class Fingerprint:
     code: dict[str, str]
     """By label, digests of the code and of the values that it reaches."""
     arguments: dict[str, str]
-    """Likewise for the keyword arguments."""
+    code_version: str
+    arguments_version: str
     libraries: dict[str, str]
     """The versions of the installed distributions that the code uses. They are in no hash."""
     warnings: list[str]
     secrets: set[str]
-    walkers: tuple[Walker, Walker]
-    """All that was found in the code and in the arguments."""
-
-    @property
-    def code_version(self) -> str:
-        return digest(sorted(self.code.values()))[:16]
-
-    @property
-    def arguments_version(self) -> str:
-        return digest(sorted(self.arguments.values()))[:16]
+    found: Walker
 
 
 def fingerprint_of(functions: Sequence[Any], arguments: Mapping[str, Any]) -> Fingerprint:
     """The fingerprint of some functions and their keyword arguments, which it leaves unchanged."""
-    code, given = walkers = walk(functions, arguments)
-    packages = sorted(code.packages | given.packages)
-    return Fingerprint(
-        _before_calls(code, functions),
-        _before_calls(given, functions),
-        {name: version for p in packages for name, version in distribution_of(p).items()},
-        sorted(code.warnings | given.warnings),
-        code.secrets | given.secrets,
-        walkers,
-    )
-
-
-def walk(functions: Sequence[Any], arguments: Mapping[str, Any]) -> tuple[Walker, Walker]:
-    """Hash the functions and the arguments as they are now."""
-    targets = [_innermost(function) for function in functions]
-    project = project_of(str(getattr(target, "__module__", "")) for target in targets)
-
-    def both(state: State | None) -> tuple[Walker, Walker]:
-        code, given = Walker(project, state), Walker(project, state)
-        for position, (function, target) in enumerate(zip(functions, targets, strict=True)):
-            code.root(position, getattr(target, "__name__", type(target).__name__), function)
-        for name in sorted(arguments):
-            given.root(name, f"fn_kwargs[{name!r}]", arguments[name])
-        return code, given
-
-    # Which variables are the step's own state is known only once all of its code has been found.
-    code, given = both(None)
-    roots = [source.node for c in _codes(functions) if c and (source := syntax.find_source(c))]
-    state = State(project, code.reached + given.reached, roots, code.unseen | given.unseen)
-    code.state = given.state = state
-    has_state = any(state.stand_in(*variable) for variable in code.variables | given.variables)
-    return both(state) if has_state else (code, given)
-
-
-def _innermost(function: Any) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.unwrap(function) if "__wrapped__" in dir(function) else function
-
-
-def _codes(functions: Sequence[Any]) -> tuple[Any, ...]:
-    """The code that each function runs for a row."""
-    targets = [_innermost(function) for function in functions]
-    calls = [
-        t if inspect.isroutine(t) else inspect.getattr_static(t, "__call__", t) for t in targets
-    ]
-    return tuple(getattr(call, "__code__", None) for call in calls)
-
-
-def _before_calls(walker: Walker, functions: Sequence[Any]) -> dict[str, str]:
-    """The parts, without what calls in this process did to them.
-
-    What another step did is undone only in variables that this one writes too, as to a shared cache.
-    """
-    parts, written = {}, walker.state.written if walker.state else set()
-    for label, now in walker.parts.items():
-        first = _changed_by_calls.get((None, label, now), now) if label in written else now
-        if first := _changed_by_calls.get((_codes(functions), label, now), first):
+    found, parts = walk(functions, arguments), dict[str, str]()
+    for label, now in found.parts.items():
+        # What another step's calls did is undone only where this one writes too, as to a cache.
+        owner = None if found.state and label in found.state.written else _codes(functions)
+        if first := _changed_by_calls.get((owner, label, now), now):
             parts[label] = first
-    return parts
+    code = {label: part for label, part in parts.items() if label in found.code_labels}
+    given = {label: part for label, part in parts.items() if label not in code}
+    versions = [digest(sorted(some.values()))[:16] for some in (code, given)]
+    libraries = dict(
+        item for name in sorted(found.packages) for item in distribution_of(name).items()
+    )
+    return Fingerprint(
+        code,
+        given,
+        versions[0],
+        versions[1],
+        libraries,
+        sorted(found.warnings),
+        found.secrets,
+        found,
+    )
 
 
 @contextmanager
@@ -115,8 +68,44 @@ def calling_here(
     try:
         yield
     finally:
-        firsts, ends = (fingerprint.code, fingerprint.arguments), walk(functions, arguments)
-        for first, start, end in zip(firsts, fingerprint.walkers, ends, strict=True):
-            for label, now in end.parts.items():
-                for owner in (None, _codes(functions)) if now != start.parts.get(label) else ():
-                    _changed_by_calls[owner, label, now] = first.get(label)
+        first = fingerprint.code | fingerprint.arguments
+        for label, now in (
+            walk(functions, arguments).parts.items() - fingerprint.found.parts.items()
+        ):
+            for owner in (None, _codes(functions)):
+                _changed_by_calls[owner, label, now] = first.get(label)
+
+
+def walk(
+    functions: Sequence[Any], arguments: Mapping[str, Any], state: State | None = None
+) -> Walker:
+    """Hash the functions and the arguments as they are now."""
+    targets = [_innermost(function) for function in functions]
+    found = Walker(project_of(str(getattr(t, "__module__", "")) for t in targets), state)
+    for position, (function, target) in enumerate(zip(functions, targets, strict=True)):
+        label = f"the {getattr(target, '__name__', type(target).__name__)} that is given"
+        label += f" ({position + 1})" if label in found.parts else ""
+        found.parts[label] = digest(position, found.called(function))
+    found.code_labels = set(found.parts)
+    for name, value in sorted(arguments.items()):
+        found.parts[f"fn_kwargs[{name!r}]"] = digest(name, found.value(value, name))
+    if state is None:  # Which variables are the step's own is known once all its code is found.
+        roots = {code.co_name.replace("<lambda>", "") for code in _codes(functions) if code}
+        found.state = state = State(found.project, found.reached, roots, found.unseen)
+        if any(state.stand_in(*variable) for variable in found.variables):
+            return walk(functions, arguments, state)
+    return found
+
+
+def _innermost(function: Any) -> Any:
+    is_partial = isinstance(function, functools.partial)
+    return _innermost(function.func) if is_partial else inspect.unwrap(function)
+
+
+def _codes(functions: Sequence[Any]) -> tuple[Any, ...]:
+    """The code that each function runs for a row."""
+    targets = map(_innermost, functions)
+    calls = (
+        t if inspect.isroutine(t) else inspect.getattr_static(t, "__call__", t) for t in targets
+    )
+    return tuple(getattr(call, "__code__", None) for call in calls)

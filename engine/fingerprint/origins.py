@@ -2,57 +2,45 @@
 
 import ast
 import inspect
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import Project
 
 
-def builders(value: Any, project: Project) -> tuple[list[ast.AST], Mapping[str, Any]]:
-    """What has set up a variable that holds `value`, and the names that those statements see."""
-    for trees, names, outer, line in _scopes(project):
-        for name in [name for name, held in names.items() if held is value]:
-            found: list[ast.AST] = []
-            for tree in trees():
-                nodes = [n for n in syntax.own_nodes(tree) if getattr(n, "lineno", 0) <= line]
-                own = [part for node in nodes for part in _sets_up(node, name)]
-                starts_anew = any(_binds(node, name) for node in tree.body) and (name,) not in [
-                    chain for node in own for chain in syntax.chains(getattr(node, "value", node))
-                ]
-                found = own if starts_anew else found + own
-            rebound = any(name in getattr(n, "names", ()) for t in trees() for n in ast.walk(t))
-            if found and not rebound:
-                return found, {k: v for k, v in {**outer, **names}.items() if k != name}
-    return [], {}
+def builders(value: Any, project: Project) -> Iterator[tuple[ast.AST, dict[str, Any]]]:
+    """For each variable that holds `value`, what has set it up so far, and the names that sees."""
+    frames = [f.frame for f in inspect.stack(0) if project.owns(f.frame.f_globals.get("__name__"))]
+    running = {id(frame.f_locals): frame for frame in frames if "_ih" not in frame.f_locals}
+    for names in [*project.namespaces(), *(frame.f_locals for frame in running.values())]:
+        frame = running.get(id(names))
+        outer, last = (frame.f_globals, frame.f_lineno) if frame else ({}, sys.maxsize)
+        for name in [name for name, held in list(names.items()) if held is value]:
+            source = frame and syntax.find_source(frame.f_code)
+            trees = [source.node] if source else map(syntax.parse, syntax.texts_of(names))
+            nodes = (node for tree in trees for node in syntax.own_nodes(tree))
+            if found := _setting_up(name, [n for n in nodes if getattr(n, "lineno", 0) <= last]):
+                yield ast.Module(found, []), {k: v for k, v in (outer | names).items() if k != name}
 
 
-def _scopes(project: Project) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any], float]]:
-    """The user's modules and running functions: their trees, names, globals and current line."""
-    frames = [frame.frame for frame in inspect.stack(0)]
-    lines = {id(f.f_globals): f.f_lineno for f in frames if f.f_code.co_name == "<module>"}
-    for namespace in [vars(sys.modules[module]) for module in project.modules()]:
-        line = sys.maxsize if "_ih" in namespace else lines.get(id(namespace), sys.maxsize)
-        yield lambda n=namespace: map(syntax.parse, syntax.texts_of(n)), namespace.copy(), {}, line
-    for frame in frames:
-        is_own = project.owns(frame.f_globals.get("__name__"), frame.f_code.co_filename)
-        if is_own and (source := syntax.find_source(frame.f_code)):
-            yield lambda s=source: [s.node], dict(frame.f_locals), frame.f_globals, frame.f_lineno
+def _setting_up(name: str, nodes: list[ast.AST]) -> list[Any]:
+    """Assignments to a variable with their conditions, and what is then passed to its methods."""
+    found: list[Any] = []
+    for node in nodes:
+        if _binds(node, name):  # One at the left margin replaces those of earlier cells.
+            uses = [chain for chain in syntax.chains(node) if chain[0] == name]
+            is_new = getattr(node, "col_offset", 1) == 0 and len(uses) == 1
+            found = [node] if is_new else [*found, node]
+        elif isinstance(node, ast.If) and any(_binds(part, name) for part in ast.walk(node)):
+            found += [] if "__name__" in ast.dump(node.test) else [node.test]
+        elif found and isinstance(node, ast.Expr | ast.Assign):
+            found += [node] if re.fullmatch(rf"{name}\..*(?<!\(\))", ast.unparse(node)) else []
+    return found
 
 
 def _binds(node: ast.AST, name: str) -> bool:
-    targets = getattr(node, "targets", [getattr(node, "optional_vars", getattr(node, "target", 0))])
-    is_assignment = isinstance(node, ast.Assign | ast.AnnAssign | ast.withitem)
-    parts = [part for target in targets for part in getattr(target, "elts", [target])]
-    return is_assignment and any(getattr(part, "id", "") == name for part in parts)
-
-
-def _sets_up(node: ast.AST, name: str) -> list[ast.AST]:
-    match node:
-        case ast.If(test) if any(_binds(inner, name) for inner in ast.walk(node)):
-            return [] if "__name__" in ast.dump(test) else [test]
-        case ast.Expr(ast.Call(part, [_, *_]) | ast.Call(part, _, [_, *_])) | ast.Assign([part]):
-            if next(syntax.chains(part), ("",))[0] == name:
-                return [node]
-    return [node] if _binds(node, name) else []
+    single = node.target if isinstance(node, ast.AnnAssign) else getattr(node, "optional_vars", 0)
+    return any((name,) in syntax.chains(t) for t in getattr(node, "targets", [single]) if t)

@@ -1,197 +1,146 @@
 """Finding the variables and attributes that mere use changes: caches, counters, logs and clocks.
 
-All of it goes by name alone, so two things with one name are judged together and rather count.
+It goes by name alone, so two things with one name are judged together, and in doubt both count.
 """
 
 import ast
 import re
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import Project
 from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_nodes, parse, texts_of
 
 _CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
-_FILLS = "append|appendleft|add|extend|insert|update|setdefault|put|popleft|clear"
+_FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
-_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|float|str|total_seconds|uniform|random"
-_EMPTY = f"{_CLOCKS}|dict|list|set|Counter|defaultdict|deque|OrderedDict|int|float"
-_CONSTRUCTORS = ("__init__", "__post_init__")
+_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random"
+_EMPTY = f"{_CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
-    rf"\b({_CLOCKS}|strftime|uuid[14]|getpid|mkdtemp|token_hex|Random|default_rng)\(\)"
+    rf"\b({_CLOCKS}|uuid[14]|getpid|mkdtemp|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
     r"|(?<!sorted\()\b(list|tuple|join|enumerate)\((set\(|\{[^:]*\}\))|^\[.* in set\("
 )
 
 
-@dataclass
 class Uses:
     """What the code of one function or module does with each name."""
 
-    read: set[str] = field(default_factory=set)
-    """Other than to log it, to sleep, or to add to it."""
-    written: set[str] = field(default_factory=set)
-    fed: set[str] = field(default_factory=set)
-    """Written with something that the caller passed, and not as a cache is."""
-    passed: set[str] = field(default_factory=set)
-    """Read other than by a call without arguments."""
-    assigned: list[tuple[str, ast.expr]] = field(default_factory=list)
-    paces: bool = False
-    """Whether the function does nothing but wait, as a rate limiter's does."""
+    def __init__(self, scope: ast.AST) -> None:
+        nodes, self.title = list(own_nodes(scope)), getattr(scope, "name", "")
+        given = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"self", "cls"}
+        shared = {name for node in nodes for name in getattr(node, "names", ())}
+        stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        local = (given | stored) - shared if isinstance(scope, Function) else set()
+        statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        fields = {part for node in nodes if isinstance(node, ast.ClassDef) for part in node.body}
+        self.assigned: list[tuple[str, Any]] = []
+        self.written: list[str] = []
+        self.fed: set[str] = set()
+        """Written with what the function was given, and not as a cache is: under a key, computed."""
+        unread: set[ast.AST] = set()
+        for target, node in [(t, n) for n in nodes for t in _targets(n)]:
+            name, value = name_of(target), getattr(node, "value", None) or node
+            is_keyed = isinstance(target, ast.Subscript)
+            if isinstance(node, ast.Assign | ast.AnnAssign) and not is_keyed:
+                is_field = isinstance(node, ast.AnnAssign) and node in fields  # Set by any caller.
+                self.assigned.append((name, target if is_field else value))
+            if getattr(target, "id", "") not in local:
+                self.written.append(name)
+            if local & _names(node) and (not is_keyed or name_of(value) in {*given, "len"}):
+                self.fed.add(name)
+            if not isinstance(node, ast.Call) or node in statements:
+                unread.update(part for part in ast.walk(target) if name_of(part) == name)
+        loads = [n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and n not in unread]
+        bare = {n.func for n in nodes if isinstance(n, ast.Call) and not (n.args or n.keywords)}
+        self.passed = {name_of(node) for node in loads if node not in bare}
+        """The names that it reads, other than to call them without arguments."""
+        self.read = local & {name for n in nodes if isinstance(n, Function) for name in _names(n)}
+        """The names that it reads, other than to log, to sleep, or to add to them."""
+        while True:
+            spare = set() if "locals" in self.read else local - self.read
+            quiet = {part for node in nodes if _is_quiet(node, spare) for part in ast.walk(node)}
+            if not (more := {name_of(node) for node in loads if node not in quiet} - self.read):
+                break
+            self.read |= more
 
 
-def _calls_only(node: ast.AST, names: str) -> bool:
-    calls = (n for n in ast.walk(node) if isinstance(n, ast.Call))
-    return all(re.fullmatch(names, name_of(call)) for call in calls)
-
-
-def _is_quiet(node: ast.AST, needed: set[str]) -> bool:
-    """Whether a statement only logs, sleeps, or sets a variable that is not `needed`."""
-    match node:
-        case ast.Expr(ast.Call() as call) | ast.Expr(ast.Await(ast.Call() as call)):
-            to_file = any(k.arg == "file" and name_of(k.value) != "stderr" for k in call.keywords)
-            reports = re.fullmatch(_REPORTS, name_of(call)) and not to_file
-            return bool(reports) and _calls_only(call, _HARMLESS)
-        case ast.If(test, body, other) | ast.While(test, body, other):
-            return _calls_only(test, _HARMLESS) and all(_is_quiet(s, needed) for s in body + other)
-        case ast.Assign([ast.Name(name)], value):
-            return not {name, "locals"} & needed and _calls_only(value, _HARMLESS)
-    return False
-
-
-def _writes(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.AST]]:
-    """Each target that is assigned or added to, with the node that does so."""
-    for node in nodes:
-        if isinstance(node, ast.Call) and re.fullmatch(_FILLS, getattr(node.func, "attr", "")):
-            yield getattr(node.func, "value", node), node
-        for target in getattr(node, "targets", [getattr(node, "target", None)]):
-            yield from ((part, node) for part in getattr(target, "elts", [target]) if part)
-
-
-@lru_cache(maxsize=4096)
-def uses(scope: ast.AST) -> Uses:
-    found, nodes = Uses(), list(own_nodes(scope))
-    shared = {name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
-    given = {n.arg for n in nodes if isinstance(n, ast.arg)} - {"self", "cls"}
-    local = given | {name_of(t) for t, _ in _writes(nodes) if isinstance(t, ast.Name)} - shared
-    statements = {n.value for n in nodes if isinstance(n, ast.Expr)}
-    inner = {name_of(n) for f in nodes if isinstance(f, Function) for n in ast.walk(f)}
-    unread: set[ast.AST] = set()
-    for target, node in _writes(nodes):
-        name, value = name_of(target), getattr(node, "value", None)
-        is_whole = not isinstance(target, ast.Subscript)
-        if is_whole and isinstance(node, ast.Assign | ast.AnnAssign) and value:
-            found.assigned.append((name, value if isinstance(node, ast.Assign) else target))
-        if (
-            name not in local
-            or not isinstance(scope, Function)
-            or isinstance(target, ast.Attribute)
-        ):
-            found.written.add(name)
-        if not isinstance(node, ast.Call) or node in statements:
-            unread.update(n for n in ast.walk(target) if name_of(n) == name)
-        is_keyed = not is_whole or name_of(node) == "setdefault"
-        is_cache = is_keyed and not (isinstance(value, ast.Name) and value.id in given)
-        if local & {*map(name_of, ast.walk(node))} and (
-            not is_cache or "len" in map(name_of, nodes)
-        ):
-            found.fed.add(name)
-    loads = [n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and n not in unread]
-    needed: set[str] | None = None
-    while needed != found.read:
-        needed = found.read
-        kept = needed | inner | shared | (set() if isinstance(scope, Function) else local)
-        quiet = {part for node in nodes if _is_quiet(node, kept) for part in ast.walk(node)}
-        found.read = {name_of(n) for n in loads if n not in quiet}
-    decorators = {d for n in nodes for d in getattr(n, "decorator_list", [])}
-    calls = [n for n in nodes if isinstance(n, ast.Call) and n not in decorators]
-    bare = {call.func for call in calls if not call.args and not call.keywords}
-    found.passed = {name_of(n) for n in loads if n not in bare}
-    returns = any(isinstance(n, ast.Return | ast.Yield) and n.value for n in nodes)
-    changes = any(given & {*map(name_of, ast.walk(target))} for target, _ in _writes(nodes))
-    if isinstance(scope, Function) and "sleep" in map(name_of, calls) and not (returns or changes):
-        found.paces = _calls_only(scope, f"{_HARMLESS}|{_FILLS}")
-    return found
-
-
-def _scopes(trees: Iterable[ast.AST]) -> list[ast.AST]:
-    return [n for tree in trees for n in ast.walk(tree) if isinstance(n, Function | ast.Module)]
+uses = lru_cache(maxsize=4096)(Uses)
 
 
 class State:
     """Which names are a step's own state, given the functions that it reaches."""
 
-    def __init__(
-        self, project: Project, reached: list[Function], roots: list[Function], unseen: set[str]
-    ) -> None:
-        """`roots` are called for each row. `unseen` are the names in code without source."""
-        self._project, self._roots = project, roots
-        every = {scope: uses(scope) for scope in _scopes(reached)}
-        self._step = {s: u for s, u in every.items() if _title(s) not in _CONSTRUCTORS}
-        self._read = unseen.union(*(u.read for u in every.values() if not u.paces))
-        self._assigned = [pair for u in every.values() for pair in u.assigned]
-        self.written = set().union(*(u.written for u in self._step.values()))
+    def __init__(self, project: Project, reached: Any, roots: set[str], unseen: set[str]) -> None:
+        """`roots` name the functions called for each row. `unseen` names are used by other code."""
+        self._project, self._roots, every = project, roots, _uses_in(reached)
+        self._step = [found for found in every if not found.title.endswith("init__")]
+        self._read = unseen.union(*(found.read for found in every))
+        self._clocks = {name for found in every for name, v in found.assigned if is_varying(v)}
+        self.written = {name for found in self._step for name in found.written}
 
-    def stand_in(self, name: str, is_plain: bool, is_attribute: bool) -> str | None:
+    def stand_in(self, name: str, is_data: bool, is_attribute: bool) -> str | None:
         """What counts in place of a variable's value, or None if the value does."""
-        if name not in self._read and is_plain:
-            # A library may be handed an object and read any attribute of it.
-            paced = any(u.paces and name in u.written | u.read for u in self._step.values())
-            if (
-                not is_attribute
-                or paced
-                or any(is_varying(v) for n, v in self._assigned if n == name)
-            ):
-                return "unread"
-        return self._start(name) if name in self.written else None
+        # A library that is handed an object may read any attribute of it.
+        if is_data and name not in self._read and (not is_attribute or name in self._clocks):
+            return "unread"
+        writers = self._callers({u.title for u in self._step if name in u.written}, "read")
+        return self._start(name) if writers & self._roots else None
 
     def _start(self, name: str) -> str | None:
         """The literal that a variable starts as, if only the step's calls change it from there."""
-        writers = self._callers({s for s, u in self._step.items() if name in u.written}, "read")
-        feeders = self._callers({s for s, u in self._step.items() if name in u.fed}, "passed")
-        fed = {_title(scope) for scope in feeders if scope not in self._roots}
-        namespaces = [vars(sys.modules[module]) for module in self._project.modules()]
-        texts = [t for n in namespaces for t in texts_of(n) if any(w in t for w in {name, *fed})]
-        titles, starts = {*map(_title, self._step)} - {""}, set()
-        for scope in _scopes(map(parse, texts)):
-            if scope in self._step or _title(scope) in titles:  # A notebook keeps old copies.
-                continue
-            found = uses(scope)
-            values = [value for target, value in found.assigned if target == name]
-            aliases = (
-                n for n in own_nodes(scope) if isinstance(n, ast.arg | ast.keyword | ast.alias)
-            )
-            if (
-                (name in found.read or fed & found.passed)
-                or sum(name_of(target) == name for target, _ in _writes(own_nodes(scope)))
-                > len(values)
-                or any(
-                    name == getattr(n, "arg", getattr(n, "asname", "") and n.name) for n in aliases
-                )
-                or not all(map(_is_literal, values))
-            ):
+        setters = self._callers({u.title for u in self._step if name in u.fed}, "passed")
+        texts = [text for names in self._project.namespaces() for text in texts_of(names)]
+        trees = [parse(text) for text in texts if any(word in text for word in {name, *setters})]
+        titles, starts = {found.title for found in self._step} - {""}, []
+        for other in (u for u in _uses_in(trees) if u not in self._step and u.title not in titles):
+            starts += (values := [value for target, value in other.assigned if target == name])
+            is_set = other.written.count(name) > len(values) or setters & other.passed - self._roots
+            if is_set or name in other.read:
                 return None
-            starts.update(map(ast.unparse, values))
-        return starts.pop() if len(starts) == 1 and not writers.isdisjoint(self._roots) else None
+        is_aliased = re.search(rf"\b{name}( as |=)", "".join(texts))  # By an import or a keyword.
+        is_literal = len({*map(ast.unparse, starts)}) == 1 and _only(_names(starts[0]), _EMPTY)
+        return ast.unparse(starts[0]) if is_literal and not is_aliased else None
 
-    def _callers(self, scopes: set[ast.AST], how: str) -> set[ast.AST]:
-        titles = {*map(_title, scopes)}
-        more = {scope for scope, found in self._step.items() if titles & getattr(found, how)}
-        return scopes if more <= scopes else self._callers(scopes | more, how)
-
-
-def _title(scope: ast.AST) -> str:
-    return getattr(scope, "name", "")
-
-
-def _is_literal(node: ast.expr) -> bool:
-    names = (n.id for n in ast.walk(node) if isinstance(n, ast.Name))
-    return _calls_only(node, _EMPTY) and all(
-        re.fullmatch(f"{_EMPTY}|collections|datetime", name) for name in names
-    )
+    def _callers(self, titles: set[str], how: str) -> set[str]:
+        more = {found.title for found in self._step if titles & getattr(found, how)}
+        return titles if more <= titles else self._callers(titles | more, how)
 
 
 def is_varying(node: ast.expr) -> bool:
     """Whether an expression gives another value in every process."""
     return bool(_VARYING.search(ast.unparse(node)))
+
+
+def _uses_in(trees: Iterable[ast.AST]) -> list[Uses]:
+    return [
+        uses(n) for tree in trees for n in ast.walk(tree) if isinstance(n, Function | ast.Module)
+    ]
+
+
+def _names(tree: ast.AST, kind: type = ast.expr) -> set[str]:
+    return {name_of(node) for node in ast.walk(tree) if isinstance(node, kind)} - {""}
+
+
+def _only(names: set[str], allowed: str) -> bool:
+    return all(re.fullmatch(allowed, name) for name in names)
+
+
+def _targets(node: ast.AST) -> list[ast.expr]:
+    """What a node assigns to or adds to."""
+    if isinstance(node, ast.Call) and re.fullmatch(_FILLS, getattr(node.func, "attr", "")):
+        return [getattr(node.func, "value", node)]
+    targets = getattr(node, "targets", [getattr(node, "target", None)])
+    return [part for target in targets if target for part in getattr(target, "elts", [target])]
+
+
+def _is_quiet(node: ast.AST, spare: set[str]) -> bool:
+    """Whether a statement only logs, sleeps, or sets one of the `spare` variables."""
+    match node:
+        case ast.Expr(ast.Call() as call) | ast.Expr(ast.Await(ast.Call() as call)):
+            quiet = _only({name_of(call)}, _REPORTS) and "file=" not in ast.unparse(call)
+        case ast.If(_, body, other) | ast.While(_, body, other):
+            quiet = all(_is_quiet(statement, spare) for statement in body + other)
+        case _:
+            quiet = isinstance(node, ast.Assign) and getattr(node.targets[-1], "id", "") in spare
+    return quiet and _only(_names(node, ast.Call), _HARMLESS)

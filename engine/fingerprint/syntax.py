@@ -1,11 +1,10 @@
-"""A function's syntax tree, and the names that it reads.
+"""A function's syntax tree, and the names that it uses.
 
 A tree is used only if compiling its file gives the very code that is loaded. Otherwise (the file
 was edited after import, or there is none) the bytecode stands in, so the hash is of what will run.
 """
 
 import ast
-import dis
 import linecache
 import warnings
 from collections.abc import Iterator, Mapping
@@ -34,14 +33,14 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def text_of(filename: str) -> str:
+def _text_of(filename: str) -> str:
     linecache.checkcache(filename)
     return "".join(linecache.getlines(filename))
 
 
 def texts_of(namespace: Mapping[str, Any]) -> list[str]:
     """A module's source, or the cells that a notebook has run, in order."""
-    return list(namespace.get("_ih") or [text_of(namespace.get("__file__") or "")])
+    return list(namespace.get("_ih") or [_text_of(namespace.get("__file__") or "")])
 
 
 @lru_cache(maxsize=1024)
@@ -69,7 +68,7 @@ def _functions(text: str) -> tuple[list[CodeType], list[Function]]:
 
 
 def find_source(code: CodeType) -> Source | None:
-    compiled, nodes = _functions(text_of(code.co_filename))
+    compiled, nodes = _functions(_text_of(code.co_filename))
     found = [
         node
         for node in (nodes if code in compiled else [])
@@ -128,24 +127,6 @@ def bytecode(code: Any) -> Any:
     return [code.co_code.hex(), code.co_exceptiontable.hex(), names, *map(bytecode, code.co_consts)]
 
 
-def loads(code: CodeType) -> Iterator[tuple[str, Chain]]:
-    """What code loads, as "global" or "local", and its imports as ("import", (module, *names))."""
-    for block in nested(code):
-        steps = [s for s in dis.get_instructions(block) if s.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME":
-                level, taken = steps[at - 2].argval, steps[at - 1].argval or ()
-                yield "import", ("." * level + step.argval, *taken)
-            is_global = step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-            if is_global or "LOAD_FAST" in step.opname or step.opname.endswith("DEREF"):
-                *others, name = step.argval if isinstance(step.argval, tuple) else [step.argval]
-                end = at + 1
-                while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                    end += 1
-                for chain in [*zip(others), (name, *(s.argval for s in steps[at + 1 : end]))]:
-                    yield "global" if is_global else "local", chain
-
-
 def chain_of(node: ast.AST) -> Chain:
     """Empty for anything but a name and its attributes."""
     if isinstance(node, ast.Attribute):
@@ -165,7 +146,6 @@ def chains(node: ast.AST) -> Iterator[Chain]:
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     """The nodes of a module or function in order, without the bodies of its inner functions."""
     for child in ast.iter_child_nodes(scope):
-        if not (isinstance(scope, Function) and child in getattr(scope, "decorator_list", [])):
-            yield child
-            outside = getattr(child, "decorator_list", []) if isinstance(child, Function) else None
-            yield from own_nodes(child if outside is None else ast.Tuple(outside))
+        yield child
+        outside = ast.Tuple(getattr(child, "decorator_list", []))
+        yield from own_nodes(outside if isinstance(child, Function) else child)

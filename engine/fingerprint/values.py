@@ -1,13 +1,11 @@
 """Hashing the values that a step reads, alike in every process and on every machine.
 
-An object is only ever looked at through its attributes and the pickle protocol, so it is unchanged.
+An object is only looked at through its attributes and the pickle protocol, so it stays unchanged.
+No library is imported to tell its objects: their classes are named as "package.Class".
 """
 
-import argparse
-import enum
-import functools
-import io
-import os
+import inspect
+import json
 import re
 import sys
 import types
@@ -17,167 +15,213 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from prefect_chunks.engine.fingerprint import objects
-from prefect_chunks.engine.fingerprint.mentions import Mentions
-from prefect_chunks.engine.fingerprint.objects import SCALARS, attributes, is_a, package_of
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
-from prefect_chunks.storage.redact import MASK, is_surely_secret, secrets_in, without_secrets
+from prefect_chunks.storage import redact
 from prefect_chunks.storage.sealed import checksum, digest
+
+SCALARS = {type(None), bool, int, float, complex, str, bytes}
+CODE = (types.FunctionType, type, types.ModuleType)
+_CONNECTIONS = "_thread|threading|_?asyncio|socket|ssl|grpc"
+# Objects that coordinate, pace or report, and so cannot shape a row.
+_INERT = re.compile(
+    rf"({_CONNECTIONS}|logging|_?queue|concurrent|multiprocessing|weakref|_contextvars|tqdm|rich"
+    r"|loguru|structlog|filelock|tenacity|\w*limit\w*|_io(?!\.(String|Bytes)))\..*|os._Environ"
+)
+# Attributes in which libraries keep what use changes, or how they connect.
+_PASSING = re.compile(
+    r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|pool|auth|credentials|call_count"
+    r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|statistics"
+)
+_ADDRESS = re.compile("_?(base_url|api_base|endpoint|endpoint_url|url|host)")
+_READERS = ("_io.TextIOWrapper", "_io.BufferedReader")
+# Wrappers and simple objects, with the attributes that make them up.
+_PARTS = {
+    "builtins.method": "__func__ __self__",
+    "builtins.builtin_function_or_method": "__qualname__ __self__",
+    "builtins.staticmethod": "__func__",
+    "builtins.classmethod": "__func__",
+    "builtins.property": "fget fset",
+    "enum.Enum": "__class__ name value",
+    "functools.partial": "func args keywords",
+    "functools.cached_property": "func",
+    "functools._lru_cache_wrapper": "__wrapped__",
+    "prefect.Task": "fn",
+    "pydantic.TypeAdapter": "_type _config",
+    "typing.ForwardRef": "__forward_arg__",
+    "typing.TypeAliasType": "__name__ __value__",
+    "typing_extensions.TypeAliasType": "__name__ __value__",
+}
 
 
 class ValueHasher(ABC):
     """Digests of values. Code that is met among them is left to the subclass."""
 
     def __init__(self, project: Project) -> None:
-        self.project, self.mentions = project, Mentions()
-        self.secrets: set[str] = set()
-        self.packages: set[str] = set()
+        self.project, self.secrets, self.packages = project, set[str](), set[str]()
+        self.texts: set[str] = set()
+        """The short texts and whole numbers that were met, which may name files."""
         self.holders: list[Any] = []
         """The objects that lead to the one that is being hashed, outermost first."""
         self._seen: dict[int, tuple[Any, str]] = {}
-        self._hidden = {v for k, v in os.environ.items() if len(v) > 7 and is_surely_secret(k, v)}
+        self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
 
     @abstractmethod
     def code(self, value: Any) -> Any:
         """What stands for a function, a class or a module."""
 
     @abstractmethod
-    def member(self, name: str, value: Any) -> str:
-        """The digest of an attribute of the user's own object or class."""
+    def members(self, members: Mapping[str, Any]) -> Any:
+        """What stands for the attributes of the user's own object."""
 
     @abstractmethod
     def origin(self, is_needed: bool) -> Any:
-        """What stands for the statements that built the current object, if they can be found."""
+        """What stands for the statements that built the last of the `holders`."""
 
-    def value(self, value: Any, name: object = "", is_key: bool = False) -> str:
+    def value(self, value: Any, name: object = "", may_be_path: bool = True) -> str:
+        value = str(value) if is_a(value, "pathlib.PurePath") else value
         kind = type(value)
-        if kind in (str, bytes) or hasattr(kind, "get_secret_value"):
-            if is_surely_secret(name, value) or (kind is str and value in self._hidden):
-                self.secrets.update(secrets_in(value, "secret"))
-                return MASK
-            if kind is str and "://" in value:
-                self.secrets.update(secrets_in(value))
-                value = without_secrets(value)
+        if redact.is_surely_secret(name, value) or (kind is str and value in self._hidden):
+            self.secrets.update(redact.secrets_in(value, "secret"))
+            return redact.MASK
+        if kind is str and "://" in value:
+            self.secrets.update(redact.secrets_in(value))
+            value = redact.without_secrets(value)
+        if may_be_path and ((kind is str and len(value) < 1024) or (kind is int and value < 1e9)):
+            self.texts.add(str(value))
         if kind in SCALARS:
-            if not is_key and (
-                (kind is str and len(value) < 1024) or (kind is int and abs(value) < 1e9)
-            ):
-                self.mentions.texts.add(str(value))
             value = self.project.portable(value) if kind is str else value
             return checksum(value) if kind is bytes else hex(value) if kind is int else ascii(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, f"cycle {len(self.holders)}"
             self.holders.append(value)
-            try:
-                content = self._describe(value) if len(self.holders) < 60 else self._deep(value)
-                self._seen[id(value)] = value, digest(content)
-            finally:
-                self.holders.pop()
+            content = self._describe(value) if len(self.holders) < 80 else self.origin(True)
+            self._seen[id(value)] = self.holders.pop(), digest(content)
         return self._seen[id(value)][1]
 
     def items(self, mapping: Mapping[Any, Any]) -> list[Any]:
-        return [[self.value(k, is_key=True), self.value(v, k)] for k, v in list(mapping.items())]
+        return [[self.value(k, "", False), self.value(v, k)] for k, v in list(mapping.items())]
 
     def is_record(self, value: Any) -> bool:
         """Whether each of its attributes is the user's to set."""
-        plain = issubclass(type(value), argparse.Namespace | types.SimpleNamespace)
-        return plain or (self.project.owns(type(value).__module__) and not isinstance(value, type))
-
-    def _deep(self, value: Any) -> Any:
-        return [type(value).__name__, self.origin(is_needed=True)]
+        is_own = self.project.owns(type(value).__module__) and not isinstance(value, type)
+        return is_own or is_a(value, "argparse.Namespace", "types.SimpleNamespace")
 
     def _describe(self, value: Any) -> Any:
-        kind = type(value)
+        kind, names = type(value), _lineage(value)
         if hasattr(kind, "__fingerprint__"):
             return self.value(value.__fingerprint__())
-        if kind in (list, tuple, dict, set, frozenset) and len(value) > 1000:
-            items = [*value, *value.values()] if kind is dict else value
-            if set(map(type, items)) <= SCALARS:
-                text = ascii(sorted(map(ascii, value)) if kind in (set, frozenset) else value)
-                return checksum(text.replace(self.project.root + "/", "").encode())
-        if kind in (list, tuple):
-            return [kind.__name__, *map(self.value, value)]
-        if kind in (dict, types.MappingProxyType):
-            return self.items(value)
         if kind in (set, frozenset):
             ordered = sorted(value, key=lambda item: getattr(item, "__name__", ""))
-            return ["set", *sorted(self.value(item, is_key=True) for item in ordered)]
-        if issubclass(kind, types.FunctionType | types.ModuleType | type):
+            return ["set", *sorted(self.value(item, "", False) for item in ordered)]
+        if kind in (list, tuple, dict, types.MappingProxyType):
+            items = value if kind in (list, tuple) else [*value, *value.values()]
+            if len(items) > 2000 and set(map(type, items)) <= SCALARS:
+                return checksum(ascii(value).replace(self.project.root + "/", "").encode())
+            return [kind.__name__, *map(self.value, value)] if items is value else self.items(value)
+        if issubclass(kind, CODE):
             return self.code(value)
-        if (parts := _parts(value)) is not None:
-            return self.value(parts)
-        if package_of(value) == OURSELVES:  # Only the user's functions and arguments in it count.
-            held = [v for v in attributes(value).values() if v and type(v) not in SCALARS]
-            return sorted(map(self.value, held))
+        if parts := next((_PARTS[name] for name in names if name in _PARTS), None):
+            return self.value([getattr(value, part) for part in parts.split()])
+        if typing.get_origin(value):
+            return self.value([typing.get_origin(value), typing.get_args(value)])
+        if is_a(value, "pydantic.FieldInfo", "dataclasses.Field"):  # Their types count elsewhere.
+            said = {k: v for k, v in attributes(value).items() if v is not None and k[0] != "_"}
+            return self.items({k: said[k] for k in sorted(said.keys() - {"annotation", "type"})})
+        if names[0].startswith(OURSELVES):  # Only the user's functions and arguments in it count.
+            held = [item for item in attributes(value).values() if type(item) not in SCALARS]
+            return sorted(self.value(item) for item in held if item not in ((), [], {}))
         if self.is_record(value):
-            state = objects.lasting(value, attributes(value), is_library=False)
             bases: Any = (str, bytes, int, float, tuple, list, dict, set)
             content = [base(value) for base in bases if issubclass(kind, base)]
-            members = [[name, self.member(name, item)] for name, item in state.items()]
-            return [self.value(kind), members, self.value(content)]
-        self.packages.add(package_of(value))
-        return "inert" if objects.is_inert(value) else [kind.__name__, self._library_object(value)]
+            return [self.value([kind, content]), self.members(attributes(value))]
+        self.packages.add(names[0].partition(".")[0])
+        if names[0] in _READERS and getattr(value, "mode", "") in ("r", "rb"):
+            return self.value(value.name)
+        shared = [getattr(sys.modules.get(m), "random", None) for m in ("random", "numpy.random")]
+        is_inert = any(value is getattr(draw, "__self__", None) for draw in shared)
+        return (
+            "inert"
+            if is_inert or _INERT.fullmatch(names[0])
+            else [kind.__name__, self._state(value)]
+        )
 
-    def _library_object(self, value: Any) -> Any:
-        if (content := objects.array_content(value)) is not None:
-            return content
-        if (address := objects.address(value)) or objects.is_live(value):
-            settings = self.items(objects.settings(value, only_plain=bool(address)))
-            return [settings, self.value(address) if address else self.origin(is_needed=False)]
-        if is_a(value, "random.Random", "numpy.Generator", "numpy.RandomState"):
-            return self.origin(is_needed=False) or self._reduced(value)
-        return self._reduced(value)
-
-    def _reduced(self, value: Any) -> Any:
+    def _state(self, value: Any) -> Any:
+        """What counts of a library's object."""
+        if is_a(value, "torch.Tensor") and str(value.layout) == "torch.strided":
+            flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+            return [str(value.dtype), list(value.shape), checksum(flat.numpy())]
+        if _lineage(value)[0] in ("numpy.ndarray", "numpy.memmap") and not value.dtype.hasobject:
+            return [str(value.dtype), value.shape, checksum(value.ravel().view("uint8"))]
+        state = attributes(value)
+        urls = [str(v) for k, v in state.items() if _ADDRESS.fullmatch(str(k)) and "://" in str(v)]
+        if urls and ("Client" in str(_lineage(value)) or _is_live(value)):
+            return self.value([urls, {k: v for k, v in _settings(value).items() if is_plain(v)}])
+        if _is_live(value):
+            return [self.items(_settings(value)), self.origin(is_needed=False)]
         try:
             reduced = value.__reduce_ex__(4)
-        except Exception:  # Native state that cannot be read.
-            state = objects.lasting(value, attributes(value))
-            inside = any(package_of(holder) == package_of(value) for holder in self.holders[:-1])
-            return [self.items(state), self.origin(is_needed=not state and not inside)]
-        if isinstance(reduced, str):
-            return reduced
-        parts = [list(p) if isinstance(p, Iterator) else p for p in reduced[1:5]]
-        if len(parts) > 1 and type(parts[1]) is dict:
-            parts[1] = objects.lasting(value, parts[1])
-        return self.value(parts)
+        except Exception:  # It has native state that cannot be read.
+            return [self.items(_lasting(state)), self.origin(is_needed=not state)]
+        parts = [reduced] if isinstance(reduced, str) else reduced[1:5]
+        parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
+        return self.value([_lasting(part) if type(part) is dict else part for part in parts])
 
 
-def _parts(value: Any) -> Any:
-    """The values that make up a wrapper or a simple object. None for any other object."""
-    kind = type(value)
-    if issubclass(kind, functools.partial | functools.partialmethod):
-        return value.func, value.args, dict(sorted(value.keywords.items()))
-    if kind in (types.MethodType, staticmethod, classmethod):
-        return value.__func__, getattr(value, "__self__", None)
-    if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
-        return value.__name__, value.__self__
-    if kind is property:
-        return value.fget, value.fset
-    if kind in (functools.cached_property, functools.singledispatchmethod):
-        return getattr(value, "dispatcher", value.func)
-    if issubclass(kind, enum.Enum):
-        return kind, value.name, value.value
-    if is_a(value, "pathlib.PurePath"):
-        return os.fspath(value)
-    if kind in (io.TextIOWrapper, io.BufferedReader) and getattr(value, "mode", "") in ("r", "rb"):
-        return value.name
-    if kind is re.Pattern:
-        return value.pattern, value.flags
-    if kind is typing.ForwardRef:
-        return value.__forward_arg__
-    if typing.get_origin(value):
-        return typing.get_origin(value), typing.get_args(value)
-    if kind.__name__ == "TypeAliasType":
-        return value.__name__, value.__value__
-    if is_a(value, "pydantic.TypeAdapter"):
-        return value._type, value._config
-    if is_a(value, "pydantic.FieldInfo", "dataclasses.Field", "attr.Attribute"):
-        said = {k: v for k, v in attributes(value).items() if v is not None and k[0] != "_"}
-        return {k: v for k, v in sorted(said.items()) if k not in ("annotation", "type")}
-    if package_of(value) in ("functools", "prefect") and callable(value):
-        return getattr(value, "__wrapped__", None)  # A cache, or a task.
-    if is_a(value, "sqlite3.Connection"):
-        with suppress(sys.modules["sqlite3"].Error):
-            return [row[2] for row in objects.databases(value) if row[2]] or None
-    return None
+def _lineage(value: Any) -> list[str]:
+    return [f"{str(k.__module__).partition('.')[0]}.{k.__name__}" for k in type(value).__mro__]
+
+
+def is_a(value: Any, *names: str) -> bool:
+    return type(value) not in SCALARS and any(name in names for name in _lineage(value))
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's slots and attributes, without those that a cached property has filled."""
+    found, members = {}, {k: v for kind in type(value).__mro__[::-1] for k, v in vars(kind).items()}
+    for name, slot in members.items() if "__slots__" in members else ():
+        if isinstance(slot, types.MemberDescriptorType) and name != "__pydantic_fields_set__":
+            with suppress(AttributeError):
+                found[name] = slot.__get__(value)
+    with suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    return {k: v for k, v in found.items() if "cached_" not in type(members.get(k)).__name__}
+
+
+def is_plain(value: Any, depth: int = 5) -> bool:
+    """Whether it is made only of text, numbers, code and built-in containers."""
+    if type(value) in (list, tuple, set, frozenset, dict) and depth:
+        items = value.values() if type(value) is dict else value
+        return all(is_plain(item, depth - 1) for item in items)
+    return type(value) in SCALARS or isinstance(value, CODE) or is_a(value, "enum.Enum")
+
+
+def _lasting(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The state of a library's object without what using the object changes."""
+    kept = {name: item for name, item in state.items() if not _PASSING.fullmatch(str(name))}
+    if is_a(kept.get("_tokenizer"), "tokenizers.Tokenizer") and "init_kwargs" in kept:
+        core = json.loads(kept["_tokenizer"].to_str())  # Transformers sets two parts for each call.
+        kept["_tokenizer"] = digest(core | {"padding": None, "truncation": None})
+    return kept
+
+
+def _is_live(value: Any, depth: int = 5) -> bool:
+    """Whether it holds a lock or a connection, and so has state that changes as it is used."""
+    if type(value) in SCALARS or isinstance(value, CODE) or is_a(value, "torch.Module"):
+        return False
+    if not depth or _INERT.fullmatch(_lineage(value)[0]):
+        return bool(re.match(rf"({_CONNECTIONS})\.", _lineage(value)[0]))
+    held = attributes(value) | (value if isinstance(value, dict) and len(value) < 10 else {})
+    return any(_is_live(item, depth - 1) for name, item in held.items() if "cache" not in str(name))
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """The attributes of a live object that hold code, or are named like its constructor's options."""
+    names = {"headers", "params", *getattr(type(value), "__pydantic_fields__", ())}
+    for kind in type(value).__mro__:
+        if code := getattr(inspect.unwrap(vars(kind).get("__init__", len)), "__code__", None):
+            names.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1])
+    return {
+        name: _lasting(item) if isinstance(item, Mapping) else item
+        for name, item in sorted(_lasting(attributes(value)).items())
+        if item is not None and (name.lstrip("_") in names or isinstance(item, CODE))
+    }

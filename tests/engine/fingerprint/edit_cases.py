@@ -105,7 +105,7 @@ f = Job("tables")""",
     },
     "a native read in SQL": {
         "job.py": "import duckdb\n"
-        "def f(row): return duckdb.connect().sql(\"select rate from 'r.csv'\").fetchone()[0]",
+        "def f(row): return duckdb.connect().sql(\"select rate from 'r.csv'\").fetchall()",
         "r.csv": RATES,
     },
     "a native connection": {
@@ -113,7 +113,7 @@ f = Job("tables")""",
             import duckdb
             db = duckdb.connect()
             db.execute("create table t as from read_csv('r.csv')")
-            def f(row): return db.sql("from t").fetchone()[0]""",
+            def f(row): return db.sql("from t").fetchall()""",
         "r.csv": RATES,
     },
     "a lookup in SQLite": "NAME = '«a¦b»'"
@@ -263,6 +263,7 @@ f = Job("tables")""",
             heat: float = 0.0
         OPTIONS = Options(«1¦2»)
         def f(row): return dataclasses.asdict(OPTIONS)""",
+    "two constants that swap their values": "A, B = «1, 2¦2, 1»\ndef f(row): return A - B",
     "a seed": "R = random.Random(«1¦2»)\ndef f(row): return R.getstate()[1][1]",
     "a fitted model": "from sklearn.linear_model import Ridge\nM = Ridge().fit([[0], [1]], [0, «1¦2»])\n"
     "def f(row): return float(M.predict([[1]])[0])",
@@ -302,8 +303,8 @@ LEAVES_ROWS = {
         ".env": f"TONE=dry\nACME_TOKEN={KEY}\nLEVEL=«1¦2»",
     },
     "a key and an unread variable in the settings' file": {
-        "job.py": SETTINGS + "def f(row): return Settings().tone",
-        "app.env": f"APP_TONE=dry\nAPP_API_KEY={KEY}\nLEVEL=«1¦2»",
+        "job.py": SETTINGS.replace("app.env", ".env") + "def f(row): return Settings().tone",
+        ".env": f"APP_TONE=dry\nAPP_API_KEY={KEY}\nLEVEL=«1¦2»",
         "$UNRELATED": "«1¦2»",
     },
     "a copy of the environment": {
