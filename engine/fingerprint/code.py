@@ -14,7 +14,7 @@ from typing import Any
 from prefect_chunks.engine.fingerprint.project import distribution_of, project_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import Walker
-from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.checksums import digest
 
 # By step and label: from the digest that calls in this process left, to the one that they began with.
 _changed_by_calls: dict[tuple[Any, str, str], str | None] = {}

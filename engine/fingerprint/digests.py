@@ -19,9 +19,9 @@ import xxhash
 
 from prefect_chunks.engine.fingerprint.mentions import Mentions
 from prefect_chunks.engine.fingerprint.project import Project
+from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
 from prefect_chunks.storage.redact import is_secret_variable, without_assigned, without_secrets
-from prefect_chunks.storage.sealed import digest
 
 ABSENT = "absent"
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch

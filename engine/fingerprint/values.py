@@ -17,7 +17,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
 from prefect_chunks.storage import redact
-from prefect_chunks.storage.sealed import checksum, digest
+from prefect_chunks.storage.checksums import checksum, digest
 
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
 CODE = (types.FunctionType, type, types.ModuleType)

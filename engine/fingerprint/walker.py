@@ -21,7 +21,7 @@ from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
 from prefect_chunks.engine.fingerprint.syntax import Chain
 from prefect_chunks.engine.fingerprint.values import CODE, ValueHasher, attributes, is_plain
-from prefect_chunks.storage.sealed import digest
+from prefect_chunks.storage.checksums import digest
 
 Names = Mapping[str, Any]
 # The members of a class that were typed. What libraries generate differs between their releases.
