@@ -38,6 +38,7 @@ class Scope:
     """What is known before a step's first call about the things that it may read."""
 
     project: Project
+    code_version: str
     mentions: Mentions
     named: Mapping[str, bool]
     """The reads that its mentions stand for, each with whether it held anything."""
@@ -65,6 +66,13 @@ class Digests:
             found, start = files(path, self.scope.ignored), len(path.partition("*")[0])
             contents = {ascii(file[start:]): self._file(file, info) for file, info in found}
         return digest(contents) if contents else ABSENT
+
+    def is_written(self, name: str) -> bool:
+        """Whether some process has found that the step writes this, after all, in any run."""
+        return f"{self.scope.code_version} writes {name}" in self.known
+
+    def note_written(self, name: str) -> None:
+        self.known[f"{self.scope.code_version} writes {name}"] = "", ""
 
     def _remote(self, url: str, options: Mapping[str, Any]) -> dict[str, str]:
         folder, stats = listing(url, options)

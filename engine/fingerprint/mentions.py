@@ -11,7 +11,7 @@ from prefect_chunks.engine.fingerprint.syntax import Chain, chain_of, name_of
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
 _WRITER = re.compile(
-    r"subprocess|imwrite|^(sf|soundfile)\.write|write_|\b(save|export|sink_|to_csv|to_parquet)"
+    r"subprocess|imwrite|^(sf|soundfile)\.write|write_(?!text|bytes)|\b(save|export|sink_|to_csv|to_parquet)"
 )
 
 
@@ -19,7 +19,7 @@ class Mentions:
     """Each is a text, with `*` for every part that is not known before the call."""
 
     def __init__(self) -> None:
-        self.texts, self.keys, self.written = set[str](), set[str](), set[str]()
+        self.texts, self.keys = set[str](), set[str]()
         self.variables, self.modules, self.functions = set[str](), set[str](), set[str]()
         self.writes_unseen = False
         """Whether the code calls something that may write files natively."""
@@ -38,10 +38,6 @@ class Mentions:
                 children = list(values)
             case ast.Call(_, [first, *_]) if name in ("getenv", "import_module", "__import__"):
                 (self.variables if name == "getenv" else self.modules).add(_spell(first, look_up))
-            case ast.Call(ast.Attribute(path, "write_text" | "write_bytes" | "touch")):
-                self.written.add(_spell(path, look_up))
-            case ast.Call(ast.Name("open"), [path, ast.Constant(str(mode)), *_]):
-                self.written.update([_spell(path, look_up)] if mode.strip("rbt") else [])
             case ast.Call(called) if _WRITER.search(ast.unparse(called)):
                 self.writes_unseen = True
         if (text := _spell(node, look_up)).strip("*/"):

@@ -1,9 +1,10 @@
 """The statements that built an object whose state cannot be read, such as a database connection."""
 
 import ast
-import inspect
+import itertools
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +12,12 @@ from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import Project
 
 
-def builders(value: Any, project: Project) -> Iterator[tuple[ast.AST, dict[str, Any]]]:
-    """For each variable that holds `value`, what has set it up so far, and the names that sees."""
-    frames = [f.frame for f in inspect.stack(0) if project.owns(f.frame.f_globals.get("__name__"))]
-    running = {id(frame.f_locals): frame for frame in frames if "_ih" not in frame.f_locals}
-    for names in [*project.namespaces(), *(frame.f_locals for frame in running.values())]:
+def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, dict[str, Any]]]:
+    """What has set up each variable that holds one of these objects, and the names that it saw."""
+    stack = (f for f, _ in traceback.walk_stack(None) if project.owns(f.f_globals.get("__name__")))
+    running = {id(frame.f_locals): frame for frame in stack if "_ih" not in frame.f_locals}
+    scopes = [*project.namespaces(), *(frame.f_locals for frame in running.values())]
+    for value, names in itertools.product(holders, scopes):
         frame = running.get(id(names))
         outer, last = (frame.f_globals, frame.f_lineno) if frame else ({}, sys.maxsize)
         for name in [name for name, held in list(names.items()) if held is value]:

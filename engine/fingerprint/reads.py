@@ -63,14 +63,11 @@ def scope_of(
     names = (text.removeprefix("*/") for text in texts if FILE_NAME(text))
     paths |= _paths(names, sorted(filter(os.path.isdir, paths)))
     paths |= {text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and FILE_NAME(text)}
-    inserts = any(re.match(r"(?i)\s*(insert|replace|update) ", text) for text in spelled)
-    if inserts and len(databases := set(filter(DATABASE, paths))) == 1:
-        mentions.written |= databases
     named = {f"env:{name}": True for name in mentions.variables if "*" not in name}
     for path in (os.path.normpath(path) for path in paths if not path.endswith((".log", ".py"))):
         holds = is_machines(path, project) or any(files(project.local(path), frozenset(ignored)))
         named[f"file:{project.portable(path)}"] = holds
-    return Scope(project, mentions, named, declared, frozenset(ignored), time.time_ns())
+    return Scope(project, fingerprint.code_version, mentions, named, declared, frozenset(ignored), time.time_ns())
 
 
 def _paths(texts: Iterable[str], folders: Sequence[str]) -> set[str]:

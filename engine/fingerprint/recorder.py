@@ -41,7 +41,7 @@ class Recorder:
         self._folders = tuple(re.sub(r"[^/]*\*.*", "", f"{name[5:]}/") for name in folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
-        self._written = {self._project.local(path) for path in self.scope.mentions.written}
+        self._written: set[str] = set()
         for name in {*self.scope.declared, *self.scope.named} - self._named.keys():
             self._bind(name, self._whole)
         events.install()
@@ -73,7 +73,7 @@ class Recorder:
             for folder, pattern in self._named.copy().items() if reads[name] != ABSENT else ():
                 if pattern != path and (is_under(path, pattern) or fnmatchcase(path, pattern)):
                     self._named.pop(folder, None)
-        return {name: found for name, found in reads.items() if not self.has_written(name)} or None
+        return {name: found for name, found in reads.items() if not self._is_written(name)} or None
 
     def reads(self) -> Reads:
         """All that binds the whole step so far."""
@@ -84,16 +84,18 @@ class Recorder:
         if (began := time.monotonic()) >= self._next_check:
             databases = [n for n in self._whole.copy() if DATABASE(n) and n[:5] == "file:"]
             for name in [*self._named, *databases]:
-                if not (self._is_left_out(self._path(name)) or self.has_written(name)):
+                if not (self._is_left_out(self._path(name)) or self._is_written(name)):
                     self._check_unseen(name)
             self._next_check = began + 20 * (time.monotonic() - began - 0.05)  # For a large folder.
-        names = sorted(self._whole | (self._named.copy().keys() & self._first.keys()))
-        return {name: self._first[name] for name in names if not self.has_written(name)}
+        names = sorted(self._whole | self._named.copy().keys())
+        for name in filter(self._is_written, names):  # A result that is saved may list it already.
+            self._digests.note_written(name)
+        return {n: self._first[n] for n in names if n in self._first and not self._is_written(n)}
 
-    def has_written(self, name: str) -> bool:
+    def _is_written(self, name: str) -> bool:
         path = self._path(name) if name.startswith("file:") else name
         matches = (fnmatchcase(own, path) for own in (self._written.copy() if "*" in path else ()))
-        return path in self._written or any(matches)
+        return path in self._written or any(matches) or self._digests.is_written(name)
 
     def observe(self, action: str, subject: str, module: str, seen: set[str] | None) -> None:
         """Note what a module did. `seen` is None in a thread that a call has started."""

@@ -32,7 +32,7 @@ _PASSING = re.compile(
     r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|pool|auth|credentials|call_count"
     r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|statistics"
 )
-_ADDRESS = re.compile("_?(base_url|api_base|endpoint|endpoint_url|url|host)")
+_ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
 _READERS = ("_io.TextIOWrapper", "_io.BufferedReader")
 # Wrappers and simple objects, with the attributes that make them up.
 _PARTS = {

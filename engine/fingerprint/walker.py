@@ -182,7 +182,7 @@ class Walker(ValueHasher):
         for attribute in chain[1:]:
             is_module = isinstance(value, ModuleType)
             if is_module and not self.project.owns(value.__name__) and chain != ("sys", "argv"):
-                return [self.value(value), self._library_settings(name, value, names)]
+                break
             if attribute == "__subclasses__":
                 return self.value([value, value.__subclasses__()])
             is_open = is_module or (self.is_record(value) and not hasattr(value, "__fingerprint__"))
@@ -191,6 +191,8 @@ class Walker(ValueHasher):
             names, key = (vars(value), None) if is_module else (names, id(value))
             name, value = attribute, attributes(value)[attribute]
             label = name if is_module else f"{label}.{name}"
+        if isinstance(value, ModuleType) and not self.project.owns(value.__name__):
+            return [self.value(value), self._library_settings(name, value, names)]
         stand_in = self._stand_in(name, value, is_attribute=label != name)
         if (isinstance(value, CODE) or hasattr(type(value), "cache_info")) and not stand_in:
             return self.called(value) if is_called else self.value(value)
@@ -227,11 +229,10 @@ class Walker(ValueHasher):
         return self._part(id(names), filename, home, describe)
 
     def origin(self, is_needed: bool) -> Any:
-        for holder in self.holders[::-1]:
-            for tree, names in builders(holder, self.project):
-                self._scan(tree, names)
-                self.unseen.update(*syntax.chains(tree))
-                return [syntax.normal(tree), self._read(syntax.chains(tree), names)]
+        for tree, names in builders(self.holders[::-1], self.project):
+            self._scan(tree, names)
+            self.unseen.update(*syntax.chains(tree))
+            return [syntax.normal(tree), self._read(syntax.chains(tree), names)]
         if not is_needed:
             return None
         value = _counted_by_identity.setdefault(id(self.holders[-1]), self.holders[-1])

@@ -248,7 +248,7 @@ def test_the_version_of_plain_code_is_the_same_in_every_python(tmp_path):
         print(fingerprint_of([ask], {}).code_version)
     """
     # Stored results are found by this hash, so a release that changes it makes users pay again.
-    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "b9d1a9814af163bb"
+    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "bb78f28d37ad17c1"
 
 
 @pytest.mark.usefixtures("prefect_server")

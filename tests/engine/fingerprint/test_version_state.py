@@ -188,12 +188,13 @@ CASES = {
         "010",
     ),
     "a key from the environment": (
-        "model = Model('a', api_key=os.environ['CHOICE'])\n" + F + GO,
+        "model = Model('a', api_key='key-' + os.environ['CHOICE'])\n" + F + GO,
         "ab",
         "00",
     ),
     "a key in a header": (
-        "model = Opaque({'X-Api-Key': os.environ['CHOICE']})\n" + F + GO,
+        "import httpx\nmodel = httpx.Client(headers={'X-Api-Key': 'key-' + sys.argv[1]},"
+        " base_url='http://a')\nrun(lambda row: model.base_url)",
         "ab",
         "00",
     ),
@@ -204,7 +205,7 @@ CASES = {
         "012012",
     ),
     "real clients that are built again": (
-        "import httpx\nfor n in (5, 5, 6):\n run(lambda row, c: 1, c=httpx.Client(timeout=n))",
+        "import httpx\nfor n in (5, 5, 6):\n run(lambda row, c: 1, c=httpx.Client(params={'n': n}))",
         "a",
         "001",
     ),
