@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint
-from prefect_chunks.engine.fingerprint.reads import Digests, Recorder, is_declared, scope_of
+from prefect_chunks.engine.fingerprint.reads import Digests, is_declared, scope_of
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.definition import Step, name_of
 from prefect_chunks.engine.steps.keys import Keying
@@ -47,7 +47,9 @@ class Identity:
     def counted(self, reads: Mapping[str, str]) -> dict[str, str]:
         """Those of a step's reads that its results depend on. `version` stands in for most."""
         return {
-            name: found for name, found in reads.items() if not self.pinned or is_declared(name)
+            name: found
+            for name, found in reads.items()
+            if is_declared(name) or not (self.pinned or self.digests.is_written(name))
         }
 
 
@@ -64,14 +66,13 @@ def identify(
         options, keying = step.options, Keying.of(step)
         scope = scope_of(code, options.depends_on, ignored, spec.options.storage_options)
         digests = Digests(scope, known)
-        reads = Recorder(digests).reads() if options.depends_on else {}
         settings: dict[str, Any] = {
             "batched": options.batched,
             "batch_size": keying.batch_size,
             "batch_format": options.batch_format,
             "input_columns": options.input_columns,
             "with_indices": options.with_indices,
-            "depends_on": sorted(filter(is_declared, reads)),
+            "depends_on": sorted(scope.declared),
         }
         identity = Identity(
             step, position, code, keying, digests, {k: str(v) for k, v in settings.items()}
