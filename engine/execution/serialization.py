@@ -95,6 +95,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is _CACHED_FUNCTION:  # cloudpickle would send only its name.
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, type) and vars(value).get("__pydantic_complete__") is False:
+            with suppress(Exception):  # Else pickling is its first use, and completes it halfway.
+                vars(value)["__pydantic_validator__"].title  # noqa: B018
         return super().reducer_override(value)
 
 

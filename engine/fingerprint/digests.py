@@ -137,7 +137,7 @@ def _blocks(path: str, info: os.stat_result) -> Iterator[bytes]:
 def listing(url: str, options: Mapping[str, Any]) -> tuple[Folder, dict[str, Stat]]:
     """The file at a URL, or the files in the folder there."""
     parent, name = open_parent(url, options)
-    stat, folder = parent.stat(name), open_folder(url, options)
+    stat, folder = parent.url != "s3://" and parent.stat(name), open_folder(url, options)
     return (parent, {name: stat}) if stat else (folder, folder.list())
 
 

@@ -41,6 +41,8 @@ def install() -> None:
 def _hear(event: str, arguments: Any) -> None:
     if not (event in _EVENTS and recorders and isinstance(arguments[0], str | bytes | os.PathLike)):
         return
+    if event == "os.remove" and arguments[1] != -1:  # Relative to some other folder.
+        return
     call, callers = current_call.get(), []
     for frame, _ in traceback.walk_stack(sys._getframe(2 if event == "os.environ" else 1)):
         module = str(frame.f_globals.get("__name__"))

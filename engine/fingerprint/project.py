@@ -18,6 +18,7 @@ _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
 @dataclass(frozen=True)
 class Project:
     root: str
+    script_root: str
     packages: frozenset[str]
     """Those that define the step's functions, which count even if they came from an index."""
 
@@ -53,8 +54,8 @@ class Project:
 def project_of(modules: Iterable[str]) -> Project:
     """The project of a step whose functions are defined in these modules."""
     names = [n for n in modules if n.partition(".")[0] not in {OURSELVES, *sys.stdlib_module_names}]
-    root = next(filter(None, map(_root, [*names, "__main__"])), os.getcwd())
-    return Project(root, frozenset(name.partition(".")[0] for name in names))
+    roots = [*filter(None, map(_root, [*names, "__main__"]))] or [os.getcwd()]
+    return Project(roots[0], roots[-1], frozenset(name.partition(".")[0] for name in names))
 
 
 def is_under(path: str, folder: str) -> bool:

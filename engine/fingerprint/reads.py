@@ -13,7 +13,6 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.digests import (
-    DATABASE,
     Digests,
     Scope,
     environment,
@@ -67,7 +66,15 @@ def scope_of(
     for path in (os.path.normpath(path) for path in paths if not path.endswith((".log", ".py"))):
         holds = is_machines(path, project) or any(files(project.local(path), frozenset(ignored)))
         named[f"file:{project.portable(path)}"] = holds
-    return Scope(project, fingerprint.code_version, mentions, named, declared, frozenset(ignored), time.time_ns())
+    return Scope(
+        project,
+        fingerprint.code_version,
+        mentions,
+        named,
+        declared,
+        frozenset(ignored),
+        time.time_ns(),
+    )
 
 
 def _paths(texts: Iterable[str], folders: Sequence[str]) -> set[str]:

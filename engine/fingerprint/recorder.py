@@ -14,7 +14,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import events
 from prefect_chunks.engine.fingerprint.digests import ABSENT, DATABASE, Digests, environment, files
-from prefect_chunks.engine.fingerprint.project import Project, is_under, project_of
+from prefect_chunks.engine.fingerprint.project import Project, is_under
 
 Reads = dict[str, str]
 CHANGED = "changed during the run"
@@ -109,9 +109,11 @@ class Recorder:
             if value != environment(project).get(variable):
                 self._written.add(f"env:{variable}")
                 self._bind("file:<project>/.env", self._whole)  # It may have overridden the shell.
+        elif self._is_left_out(path := os.path.abspath(subject)):
+            return
         elif action == "written":
-            self._written.update(_lineage(os.path.abspath(subject)))
-        elif not (self._is_left_out(path := os.path.abspath(subject)) or os.path.isdir(path)):
+            self._written.update(_lineage(path))
+        elif not os.path.isdir(path):
             name = f"file:{project.portable(os.path.normpath(subject))}"
             is_near = is_under(path, project.root) or name[5:].startswith(self._folders)
             if is_own or (action == "read" and is_near and "-packages/" not in path):
@@ -128,6 +130,7 @@ class Recorder:
         # Row 0 may only happen to be the first to load 0.txt, 1.txt and 2.txt.
         shared = {(os.path.dirname(name), name[-4:]) for name in names if not naming[name]}
         self._whole.update(name for name in names if (os.path.dirname(name), name[-4:]) in shared)
+        self._whole |= names & self.scope.named.keys()
         for name in names - self._whole:
             for value in naming[name]:
                 self._by_value.setdefault(value, set()).add(name)
@@ -174,7 +177,7 @@ class Recorder:
 def is_machines(path: str, project: Project) -> bool:
     """Whether a path belongs to the machine, is temporary, or is a folder that holds everything."""
     path, everything = project.local(path), (project.root, os.getcwd(), project.local("~"))
-    is_near = is_under(path, project.root) or is_under(path, project_of([]).root)
+    is_near = is_under(path, project.root) or is_under(path, project.script_root)
     is_temporary = is_under(path, tempfile.gettempdir()) and not is_near
     is_system = bool(_SYSTEM.search(f"{project.portable(path)}/"))
     return is_temporary or is_system or any(is_under(folder, path) for folder in everything)

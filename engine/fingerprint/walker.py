@@ -67,7 +67,9 @@ class Walker(ValueHasher):
 
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
-        if type(value) is not FunctionType or not (_home(value) and self.project.owns(_home(value))):
+        if type(value) is not FunctionType or not (
+            _home(value) and self.project.owns(_home(value))
+        ):
             return self.value(value)
         name = value.__code__.co_qualname.rpartition("<locals>.")[2]
         return self._part(value, name, value.__module__, partial(self._function, value))
