@@ -1,0 +1,248 @@
+"""Files that rows name, edits during a run, `depends_on`, and what checking costs."""
+
+import importlib.metadata
+import json
+import os
+import shutil
+import socket
+import sys
+import time
+import uuid
+
+import pytest
+from jobs import run, script
+from PIL import Image
+
+from prefect_chunks import ChunksError, map_direct, plan
+from prefect_chunks.engine.fingerprint import digests
+from prefect_chunks.engine.fingerprint.code import fingerprint_of
+from prefect_chunks.storage.folder import open_folder
+
+HEAD = "import functools, os, sqlite3, subprocess, time, PIL.Image, pyarrow.csv\nfrom pathlib import Path\n"
+WORKERS = pytest.mark.parametrize("workers", [0, 1])
+NATIVE = "pyarrow.csv.read_csv({})['v'][0].as_py()"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Makes a module in a project that is the current folder, and returns its `f`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    name = f"job_{uuid.uuid4().hex}"
+
+    def load(code):
+        script(tmp_path / f"{name}.py", HEAD + code)
+        return importlib.import_module(name).f
+
+    yield load
+    sys.modules.pop(name, None)
+
+
+def table(n, value):
+    os.makedirs("tables", exist_ok=True)
+    with open(f"tables/{n}.csv", "w") as file:
+        file.write(f"v\n{value}\n")
+    return {"id": n, "name": f"{n}.csv", "path": f"tables/{n}.csv"}
+
+
+def outcome(rows, f, **options):
+    result = map_direct(rows, f, "out", **{"workers": 0, **options})
+    return result.calls, result.load()["v"][:]
+
+
+BY_ROW = {
+    "a path": "def f(row): return {'v': int(open(row['path']).read()[2:])}",
+    "a native reader": "def f(row): return {'v': %s}" % NATIVE.format("row['path']"),
+    "a name in a folder": "TABLES = Path(__file__).parent / 'tables'\n"
+    "def f(row): return {'v': %s}" % NATIVE.format("TABLES / row['name']"),
+    "a folder in an attribute": "class f:\n"
+    " def __init__(self, folder='tables'): self.folder = folder\n"
+    " def __call__(self, row): return {'v': %s}"
+    % NATIVE.format("os.path.join(self.folder, row['name'])"),
+    "an id": "def f(row): return {'v': int(Path(f\"tables/{row['id']}.csv\").read_text()[2:])}",
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "workers"), [*((way, 0) for way in BY_ROW), ("a name in a folder", 2)]
+)
+def test_one_replaced_or_new_file_costs_one_call(load, way, workers):
+    f, rows = load(BY_ROW[way]), [table(n, n) for n in range(4)]
+    options = {"workers": workers, "chunk_size": 2}
+    assert outcome(rows, f, **options) == (4, [0, 1, 2, 3])
+    table(2, 7)
+    assert outcome(rows, f, **options) == (1, [0, 1, 7, 3])
+    assert outcome([*rows, table(4, 4)], f, **options) == (1, [0, 1, 7, 3, 4])
+
+
+def test_a_file_behind_a_cache_binds_every_row_that_names_it(load):
+    f = load(
+        "@functools.cache\ndef read(n): return int(open(f'tables/{n}.csv').read()[2:])\n"
+        "def f(row): return {'v': read(row['id'])}"
+    )
+    rows = [table(n, n) | {"at": at} for at, n in enumerate([5, 6, 5, 6, 6])]
+    assert outcome(rows, f, workers=1) == (5, [5, 6, 5, 6, 6])
+    table(5, 1)
+    assert outcome(rows, f, workers=1) == (2, [1, 6, 1, 6, 6])
+
+
+def test_a_file_that_was_missing_costs_its_row_when_it_appears(load):
+    f = load("def f(row): return {'v': os.path.exists(row['path'])}")
+    rows = [table(0, 0), {"path": "tables/1.csv"}]
+    assert outcome(rows, f) == (2, [True, False])
+    table(1, 1)
+    assert outcome(rows, f) == (1, [True, True])
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_a_file_costs_the_batch_that_names_it(load, independent):
+    f = load("def f(batch): return {'v': [%s for p in batch['path']]}" % NATIVE.format("p"))
+    rows = [table(n, n) for n in range(4)]
+    options = {"batched": True, "batch_size": 2, "independent": independent}
+    outcome(rows, f, **options)
+    table(3, 7)
+    calls, values = outcome(rows, f, **options)
+    assert (calls, values) == (1, [0, 1, 2, 7])
+
+
+def test_one_replaced_picture_that_is_stored_by_path_costs_one_call(load, tmp_path):
+    import datasets
+
+    f, paths = load("def f(row): return {'v': row['image'].width}"), []
+    for n in (1, 2, 3):
+        paths.append(str(tmp_path / f"{n}.png"))
+        Image.new("L", (n, 1)).save(paths[-1])
+    rows = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+    assert outcome(rows, f) == (3, [1, 2, 3])
+    Image.new("L", (9, 1)).save(paths[1])
+    assert outcome(rows, f) == (1, [1, 9, 3])
+
+
+@WORKERS
+@pytest.mark.parametrize(
+    "read", ["int(open('tables/0.csv').read()[2:])", NATIVE.format("'tables/0.csv'")]
+)
+def test_a_file_that_is_edited_during_a_run_leaves_no_stale_row(load, read, workers):
+    f = load(
+        "def f(row):\n"
+        f" value = {read}\n"
+        " if row['index'] == 1 and value == 1: os.system('printf \"v\\\\n2\\\\n\" > tables/0.csv')\n"
+        " return {'v': value}"
+    )
+    table(0, 1)
+    with pytest.raises(ChunksError, match=r"the file tables/0\.csv changed"):
+        outcome(range(4), f, workers=workers, chunk_size=1)
+    assert outcome(range(4), f, workers=workers, chunk_size=1)[1] == [2, 2, 2, 2]
+
+
+WRITERS = {
+    "text": "open('tables/0.csv').read()\n if row['index'] > 1: open('tables/0.csv', 'a').write('1')",
+    "sqlite": "db = sqlite3.connect('cache.db')\n"
+    " if row['index'] > 1: db.execute('create table if not exists t (n)').execute('insert into t values (1)')\n"
+    " db.commit()",
+    "native": "if row['index'] > 1: pyarrow.csv.write_csv(pyarrow.table({'v': [time.time()]}), "
+    "f\"tables/{row['index']}.csv\")",
+}
+
+
+@pytest.mark.parametrize(("way", "workers"), [*((way, 0) for way in WRITERS), ("sqlite", 2)])
+def test_a_file_that_only_later_rows_write_fails_no_run_and_costs_nothing(load, way, workers):
+    f = load(f"def f(row):\n {WRITERS[way]}\n return {{'v': 1}}")
+    table(0, 0)
+    calls = [outcome(range(n), f, workers=workers, chunk_size=1)[0] for n in (2, 4, 5, 5)]
+    assert calls == [2, 2, 1, 0]
+
+
+def test_depends_on_counts_what_cannot_be_seen_even_under_a_pinned_version(load, place):
+    f, folder = load("def f(row): return {'v': 1}"), open_folder(place)
+    options = {"depends_on": [place, f"{place}/a.txt"], "version": "1"}
+    with pytest.raises(ChunksError, match=r"depends_on names .*, which holds no file"):
+        outcome(range(2), f, **options)
+    calls = []
+    for name, content in [("a.txt", b"1"), ("a.txt", b"1"), ("a.txt", b"2"), ("more/b", b"")]:
+        folder.write(name, [content])
+        calls.append(outcome(range(2), f, **options)[0])
+    assert calls == [2, 0, 2, 2]
+
+
+def test_unchanged_files_are_not_read_again_and_a_copy_of_them_costs_no_call(load, monkeypatch):
+    f, rows = load(BY_ROW["a name in a folder"]), [table(n, n) for n in range(3)]
+    time.sleep(0.05)  # A file that was written this instant is never trusted by its time.
+    outcome(rows, f, workers=1)
+    hashed, blocks = [], digests._blocks
+    monkeypatch.setattr(digests, "_blocks", lambda *file: hashed.append(file) or blocks(*file))
+    assert (outcome(rows, f)[0], hashed) == (0, [])
+    os.rename("tables", "old")
+    shutil.copytree("old", "tables")
+    assert (outcome(rows, f)[0], len(hashed)) == (0, 3)
+
+
+def test_a_jobs_files_hold_no_variables_value(load, monkeypatch, tmp_path):
+    f = load("def f(row): return {'v': len(os.environ['TONE'] + os.environ['MY_API_KEY'])}")
+    monkeypatch.setenv("TONE", "very-private-tone")
+    monkeypatch.setenv("MY_API_KEY", "very-private-key")
+    outcome(range(1), f)
+    stored = b"".join(p.read_bytes() for p in (tmp_path / "out").rglob("*") if p.is_file())
+    assert b"env:TONE" in stored
+    assert b"very-private" not in stored
+
+
+def test_a_plan_leaves_an_open_socket_usable(out):
+    near, far = socket.socketpair()
+    with near, far:
+        plan(range(1), lambda row: {"v": near.fileno()}, out)
+        near.send(b"x")
+        assert far.recv(1) == b"x"
+
+
+@pytest.mark.parametrize("value", ["list(set('abc'))", "time.time()", "', '.join({'a', 'b'})"])
+def test_a_value_that_differs_in_every_process_is_named(load, value):
+    f = load(f"LABELS = {value}\nFIXED = sorted(set('abc'))\ndef f(row): return LABELS, FIXED")
+    [warning] = fingerprint_of([f], {}).warnings
+    assert warning.startswith("LABELS differs in every process")
+
+
+def test_libraries_are_listed_by_the_names_that_install_them(load):
+    found = fingerprint_of([load("def f(row): return PIL.Image.open(os.devnull)")], {}).libraries
+    assert found == {"pillow": importlib.metadata.version("pillow")}
+
+
+def test_an_object_may_say_what_counts_of_it():
+    class Ask:
+        def __init__(self, model, retries):
+            self.model, self.retries = model, retries
+
+        def __fingerprint__(self):
+            return self.model
+
+    a, b, c = (fingerprint_of([Ask(*given)], {}).code_version for given in ["a1", "a2", "b1"])
+    assert a == b != c
+
+
+SCRIPT = """
+    from __future__ import annotations
+    import asyncio, functools, json, os, openai, pydantic
+    from prefect_chunks import map_direct
+
+    class Reply(pydantic.BaseModel):
+        steps: list[Step]
+    class Step(pydantic.BaseModel):
+        n: int
+
+    client = openai.AsyncOpenAI(api_key="none", base_url="http://127.0.0.1:1")
+    async def first(row): return {"a": bool(client.chat.completions)}
+    async def second(row): return {"b": bool(client.embeddings)}
+    @functools.cache
+    def one(): return 1
+    def parse(row): return {"n": Reply(steps=[{"n": one()}]).steps[0].n, "pid": os.getpid()}
+
+    calls = [map_direct(range(2), f, f.__name__, workers=0).calls for f in (first, second)]
+    result = map_direct(range(2), parse, "parsed", workers=1)
+    print(json.dumps([*calls, result.calls, result.load()[0]["pid"] != os.getpid()]))
+"""
+
+
+def test_an_unchanged_script_with_a_shared_client_and_later_models_pays_once(tmp_path):
+    command = script(tmp_path / "job.py", SCRIPT)
+    printed = [json.loads(run(command, cwd=tmp_path).stdout) for _ in range(2)]
+    assert printed == [[2, 2, 2, True], [0, 0, 0, True]]
