@@ -1,10 +1,12 @@
 """Sending a step to another process, and making sure that what arrives is what was hashed."""
 
+import dataclasses
 import functools
 import importlib
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -65,6 +67,9 @@ def receive(packed: bytes) -> Any:
         with suppress(ImportError):
             importlib.import_module(module)
         setattr(sys.modules.setdefault(module, type(sys)(module)), name, value)
+    for (module, _), value in needed.items():  # The globals of a function that was sent are a copy.
+        if getattr(value, "__globals__", {}).get("__name__") == module:
+            value.__globals__.update({k[1]: v for k, v in needed.items() if k[0] == module})
     found = walk(functions, {}).parts if expected else {}
     if differing := [label for label, value in expected.items() if found.get(label) != value]:
         raise ImportError(f"{differing[0]} differs from what importing its module gives")
@@ -91,6 +96,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:  # As after a fork, each process has a lock of its own.
             return _new_lock, (type(value).__name__,)
+        if value is dataclasses.MISSING:  # A copy of it would be taken for a field's default.
+            return pkgutil.resolve_name, ("dataclasses:MISSING",)
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is _CACHED_FUNCTION:  # cloudpickle would send only its name.

@@ -78,8 +78,8 @@ class Recorder:
     def reads(self) -> Reads:
         """All that binds the whole step so far."""
         if any("*" in module for module in self.scope.mentions.modules):
-            for names in self._project.namespaces():
-                if names["__name__"] != "__main__" and (path := names.get("__file__")):
+            for module in self._project.namespaces():
+                if module["__name__"] != "__main__" and (path := module.get("__file__")):
                     self._bind(f"file:{self._project.portable(str(path))}", self._whole)
         if (began := time.monotonic()) >= self._next_check:
             databases = [n for n in self._whole.copy() if DATABASE(n) and n[:5] == "file:"]

@@ -44,7 +44,7 @@ class Walker(ValueHasher):
         self.homes: dict[str, str] = {}
         """For the parts that another process would get by importing a module, that module."""
         self.needed: dict[tuple[str, str], Any] = {}
-        """By module and name, library settings and forward references, which no pickle includes."""
+        """By module and name, library settings and what is looked up by name, which no pickle has."""
         self.mentions = Mentions()
         self.code_labels: set[str] = set()
         self.reached: list[syntax.Function] = []
@@ -213,7 +213,7 @@ class Walker(ValueHasher):
     def _stand_in(self, name: str, value: Any, is_attribute: bool) -> str | None:
         is_data = type(value).__module__ in _DATA and not isinstance(value, CODE)
         self.variables.add((name, is_data, is_attribute))
-        return self.state and self.state.stand_in(name, is_data, is_attribute)
+        return self.state.stand_in(name, is_data, is_attribute) if self.state else None
 
     def _library_settings(self, name: str, module: ModuleType, names: Names) -> Any:
         """Count assignments such as `openai.base_url = ...` beside the code that uses the library."""
@@ -226,6 +226,7 @@ class Walker(ValueHasher):
         """Count all of a module, because which of its names are used cannot be told."""
         skipped, home = _SESSION if "_ih" in names else _SPECIAL, names.get("__name__")
         self.unseen.update(every := [name for name in names if not skipped.fullmatch(name)])
+        self.needed |= {(str(home), name): names[name] for name in every if name[:2] != "__"}
         describe = partial(self._read, zip(every), names)
         filename = os.path.basename(names.get("__file__") or str(home))
         return self._part(id(names), filename, home, describe)

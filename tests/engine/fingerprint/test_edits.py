@@ -3,6 +3,7 @@
 The second run has a fresh process, another hash seed and another folder, as on another machine.
 """
 
+import ast
 import json
 import re
 import shutil
@@ -22,7 +23,7 @@ RUNNER = """
     import prefect_chunks
 
     def report(f):
-        result = prefect_chunks.map_direct(range(2), f, "out")
+        result = prefect_chunks.map_direct(range(2), f, "out", workers=int(os.environ["TEST_WORKERS"]))
         row = (f() if isinstance(f, type) else f)({"index": 0})
         row = asyncio.run(row) if inspect.iscoroutine(row) else row
         with open("../" + os.path.basename(os.getcwd()) + ".json", "w") as file:
@@ -45,7 +46,21 @@ RUNNER = """
                 os._exit(0)
             os.wait()
 """
-LIBRARIES = ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
+LIBRARIES = ["pandas", "prefect_chunks.direct"]
+LIBRARIES += ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
+IN_WORKERS = ["a function in globals()", "an enum in a schema", ".env loaded by the class"]
+
+
+def with_rows(code):
+    """Make each function of a row return a row, which holds what it returned as text."""
+    tree = ast.parse(code)
+    for function in ast.walk(tree):
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+            last = function.body[-1]
+            last = last.body[-1] if isinstance(last, ast.With) else last
+            if "row" in [argument.arg for argument in function.args.args]:
+                last.value = ast.parse(f"{{'o': repr({ast.unparse(last.value)})}}").body[0].value
+    return ast.unparse(tree)
 
 
 def write(folder, case, side):
@@ -57,7 +72,7 @@ def write(folder, case, side):
             future, code = re.match(r"(?s)(from __future.*?\n)?(.*)", textwrap.dedent(text)).groups(
                 ""
             )
-            text = future + cases.HEAD + code + RUN
+            text = with_rows(future + cases.HEAD + code + RUN)
         if name.startswith("$"):
             variables[name[1:]] = text
         else:
@@ -66,7 +81,7 @@ def write(folder, case, side):
     return variables
 
 
-def run_twice(root, projects, libraries):
+def run_twice(root, projects, libraries, workers=0):
     """For each project, the calls and the plain row of the run before its edit and of that after."""
     script(root / "site-packages/runner.py", RUNNER)
     main = "import json, sys, runner\nrunner.main(*json.loads(sys.argv[1]))"
@@ -79,7 +94,7 @@ def run_twice(root, projects, libraries):
         jobs = [[str(folders[n]), write(folders[n], case, side)] for n, case in projects.items()]
         run(
             [*command, json.dumps([word, libraries, jobs])],
-            env=environment(PYTHONHASHSEED=str(side)),
+            env=environment(PYTHONHASHSEED=str(side), TEST_WORKERS=str(workers)),
         )
         for name, folder in folders.items():
             found[name].append(json.loads(folder.with_suffix(".json").read_text()))
@@ -95,7 +110,7 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model_runs(tmp_path_factory):
     projects = cases.MODELS_CHANGE_ROWS | cases.MODELS_LEAVE_ROWS
-    libraries = ["transformers.models.bert.modeling_bert"]
+    libraries = [*LIBRARIES[:2], "transformers.models.bert.modeling_bert"]
     return run_twice(tmp_path_factory.mktemp("models"), projects, libraries)
 
 
@@ -114,6 +129,12 @@ def test_an_edit_that_changes_rows_is_noticed(runs, case):
 @pytest.mark.parametrize("case", cases.LEAVES_ROWS)
 def test_what_leaves_the_rows_alone_costs_nothing(runs, case):
     check(runs[case], changes_rows=False)
+
+
+@pytest.mark.parametrize("case", IN_WORKERS)
+def test_an_edit_is_noticed_in_a_worker_process(tmp_path, case):
+    projects = {case: cases.CHANGES_ROWS[case]}
+    check(run_twice(tmp_path, projects, [], workers=1)[case], changes_rows=True)
 
 
 @pytest.mark.slow

@@ -18,9 +18,12 @@ from prefect_chunks.engine.fingerprint import digests
 from prefect_chunks.engine.fingerprint.code import fingerprint_of
 from prefect_chunks.storage.folder import open_folder
 
-HEAD = "import functools, os, sqlite3, subprocess, time, PIL.Image, pyarrow.csv\nfrom pathlib import Path\n"
+HEAD = """
+import functools, os, sqlite3, time, PIL.Image, pyarrow.csv
+from pathlib import Path
+def v_in(path): return pyarrow.csv.read_csv(path)["v"][0].as_py()
+"""
 WORKERS = pytest.mark.parametrize("workers", [0, 1])
-NATIVE = "pyarrow.csv.read_csv({})['v'][0].as_py()"
 
 
 @pytest.fixture
@@ -52,13 +55,12 @@ def outcome(rows, f, **options):
 
 BY_ROW = {
     "a path": "def f(row): return {'v': int(open(row['path']).read()[2:])}",
-    "a native reader": "def f(row): return {'v': %s}" % NATIVE.format("row['path']"),
+    "a native reader": "def f(row): return {'v': v_in(row['path'])}",
     "a name in a folder": "TABLES = Path(__file__).parent / 'tables'\n"
-    "def f(row): return {'v': %s}" % NATIVE.format("TABLES / row['name']"),
+    "def f(row): return {'v': v_in(TABLES / row['name'])}",
     "a folder in an attribute": "class f:\n"
     " def __init__(self, folder='tables'): self.folder = folder\n"
-    " def __call__(self, row): return {'v': %s}"
-    % NATIVE.format("os.path.join(self.folder, row['name'])"),
+    " def __call__(self, row): return {'v': v_in(os.path.join(self.folder, row['name']))}",
     "an id": "def f(row): return {'v': int(Path(f\"tables/{row['id']}.csv\").read_text()[2:])}",
 }
 
@@ -96,7 +98,7 @@ def test_a_file_that_was_missing_costs_its_row_when_it_appears(load):
 
 @pytest.mark.parametrize("independent", [False, True])
 def test_a_file_costs_the_batch_that_names_it(load, independent):
-    f = load("def f(batch): return {'v': [%s for p in batch['path']]}" % NATIVE.format("p"))
+    f = load("def f(batch): return {'v': [v_in(p) for p in batch['path']]}")
     rows = [table(n, n) for n in range(4)]
     options = {"batched": True, "batch_size": 2, "independent": independent}
     outcome(rows, f, **options)
@@ -119,9 +121,7 @@ def test_one_replaced_picture_that_is_stored_by_path_costs_one_call(load, tmp_pa
 
 
 @WORKERS
-@pytest.mark.parametrize(
-    "read", ["int(open('tables/0.csv').read()[2:])", NATIVE.format("'tables/0.csv'")]
-)
+@pytest.mark.parametrize("read", ["int(open('tables/0.csv').read()[2:])", "v_in('tables/0.csv')"])
 def test_a_file_that_is_edited_during_a_run_leaves_no_stale_row(load, read, workers):
     f = load(
         "def f(row):\n"
@@ -138,7 +138,7 @@ def test_a_file_that_is_edited_during_a_run_leaves_no_stale_row(load, read, work
 WRITERS = {
     "text": "open('tables/0.csv').read()\n if row['index'] > 1: open('tables/0.csv', 'a').write('1')",
     "sqlite": "db = sqlite3.connect('cache.db')\n"
-    " if row['index'] > 1: db.execute('create table if not exists t (n)').execute('insert into t values (1)')\n"
+    " if row['index'] > 1: db.execute(f'create table t{row[\"index\"]} (n)')\n"
     " db.commit()",
     "native": "if row['index'] > 1: pyarrow.csv.write_csv(pyarrow.table({'v': [time.time()]}), "
     "f\"tables/{row['index']}.csv\")",
