@@ -70,7 +70,7 @@ def is_surely_secret(name: object, value: object) -> bool:
     words = _words(str(name))
     if _KEY_NAME.search(words) or text.startswith("Bearer "):
         return True
-    if _SECRET_NAME.search(words) or words == "token":
+    if _SECRET_NAME.search(words) or (words == "token" and len(text) > 15):
         return bool(_RANDOM_LOOKING.search(text) or _PASSWORD.fullmatch(text))
     is_key = _KNOWN_TOKEN.fullmatch(text) or _MAYBE_SECRET_NAME.search(words)
     return bool(is_key and _RANDOM_LOOKING.search(text))

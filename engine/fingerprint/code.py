@@ -86,9 +86,11 @@ def walk(
         label = f"the {getattr(target, '__name__', type(target).__name__)} that is given"
         label += f" ({position + 1})" if label in found.parts else ""
         found.parts[label] = digest(position, found.called(function))
+    found.finish()
     found.code_labels = set(found.parts)
     for name, value in sorted(arguments.items()):
         found.parts[f"fn_kwargs[{name!r}]"] = digest(name, found.value(value, name))
+    found.finish()
     if state is None:  # Which variables are the step's own is known once all its code is found.
         roots = {code.co_name.replace("<lambda>", "") for code in _codes(functions) if code}
         found.state = state = State(found.project, found.reached, roots, found.unseen)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.syntax import Chain, chain_of, name_of
+from prefect_chunks.storage.redact import is_surely_secret
 
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
@@ -30,6 +31,8 @@ class Mentions:
         match node:
             case ast.If(_, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
                 return  # A flag file that only makes a call fail.
+            case ast.keyword(keyword) if is_surely_secret(keyword, "any"):
+                return
             case ast.Subscript(source, key) | ast.Call(ast.Attribute(source, "get"), [key, *_]):
                 keys = self.variables if name_of(source) == "environ" else self.keys
                 keys.add(_spell(key, look_up))

@@ -41,10 +41,10 @@ class Project:
 
     def portable(self, text: str) -> str:
         """A path as it would be on any machine. Other text is unchanged."""
-        places = (
-            [(self.root, "<project>"), (os.path.expanduser("~"), "~")] if text[:1] == "/" else []
-        )
-        return next((name + text[len(p) :] for p, name in places if is_under(text, p)), text)
+        if not text.startswith("/"):
+            return text
+        places = {self.root: "<project>", os.path.expanduser("~"): "~"}
+        return next((n + text[len(p) :] for p, n in places.items() if is_under(text, p)), text)
 
     def local(self, path: str) -> str:
         """The absolute path on this machine of a `portable` or relative one."""

@@ -19,7 +19,7 @@ from prefect_chunks.engine.fingerprint.digests import (
     files,
     listing,
 )
-from prefect_chunks.engine.fingerprint.recorder import FILE_NAME, Reads, Recorder, is_machines
+from prefect_chunks.engine.fingerprint.recorder import Reads, Recorder, is_file_name, is_machines
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import redact
@@ -29,7 +29,9 @@ __all__ = ["Digests", "Reads", "Recorder", "Scope", "describe", "is_declared", "
 
 def describe(name: str) -> str:
     kind, _, subject = name.replace("<project>/", "").partition(":")
-    noun = "environment variable" if kind == "env" else "file" if FILE_NAME(subject) else "folder"
+    noun = (
+        "environment variable" if kind == "env" else "file" if is_file_name(subject) else "folder"
+    )
     return f"the content of {subject}" if "*" in subject else f"the {noun} {subject}"
 
 
@@ -52,16 +54,16 @@ def scope_of(
             raise UsageError(f"depends_on names {shown}, which holds no file. Nothing was run.")
         declared[f"declared:{project.portable(shown)}"] = url, options
     mentions, variables = copy.deepcopy(found.mentions), environment(project)
-    spelled, mentions.texts = mentions.texts, mentions.texts | found.texts
+    spelled, mentions.texts = mentions.texts - found.secrets, mentions.texts | found.texts
     mentions.variables |= mentions.keys & (variables.keys() - os.environ.keys())
     mentions.variables |= {text for text in spelled if re.fullmatch("[A-Z_]+_", text)}
     mentions.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
     texts = mentions.texts | {variables.get(name, "") for name in mentions.variables}
     texts |= {path for sql in spelled for path in re.findall(r"'([^'\s]+\.\w+)'", sql)}
     paths = _paths(texts, ["", project.root])
-    names = (text.removeprefix("*/") for text in texts if FILE_NAME(text))
+    names = (text.removeprefix("*/") for text in texts if is_file_name(text))
     paths |= _paths(names, sorted(filter(os.path.isdir, paths)))
-    paths |= {text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and FILE_NAME(text)}
+    paths |= {text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)}
     named = {f"env:{name}": True for name in mentions.variables if "*" not in name}
     for path in (os.path.normpath(path) for path in paths if not path.endswith((".log", ".py"))):
         holds = is_machines(path, project) or any(files(project.local(path), frozenset(ignored)))

@@ -18,7 +18,7 @@ from prefect_chunks.engine.fingerprint.project import Project, is_under
 
 Reads = dict[str, str]
 CHANGED = "changed during the run"
-FILE_NAME = re.compile(r"(?s).{0,1000}\.[A-Za-z]\w{0,11}").fullmatch
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
 _SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(git|cache|env)/")
 _OF_MACHINE = re.compile(
     r"env:(HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS))"
@@ -52,7 +52,9 @@ class Recorder:
         cells = [*values.values()] if values else []
         reads: Reads = {}
         for cell in cells:
-            if (type(cell) is str and "." in cell[-12:-1]) or type(cell) in (list, dict):
+            if (kind := type(cell)) is list and cell:
+                kind = list if type(cell[0]) not in (int, float) else int
+            if kind is list or kind is dict or (kind is str and _EXTENSION.search(cell[-12:])):
                 reads |= {name: self._digest(name) for name in self._named_by(cell)}
         seen: set[str] = set()
         return events.current_call.set((self, seen)), cells, reads, seen
@@ -108,7 +110,8 @@ class Recorder:
             variable, _, value = subject.partition("=")
             if value != environment(project).get(variable):
                 self._written.add(f"env:{variable}")
-                self._bind("file:<project>/.env", self._whole)  # It may have overridden the shell.
+                if module.startswith("dotenv"):  # The file has overridden the shell.
+                    self._bind("file:<project>/.env", self._whole)
         elif self._is_left_out(path := os.path.abspath(subject)):
             return
         elif action == "written":
@@ -145,12 +148,12 @@ class Recorder:
             self._written.update(_lineage(self._path(name)))
         elif changed_ns > self._began_ns and name not in self._first:
             self._first[name] = CHANGED
-        else:
-            self._digest(name)
+        elif changed_ns or name in self._first or not self.scope.named.get(name):
+            self._digest(name)  # Unless only the flow's machine has it, and this is a cluster's.
 
     def _named_by(self, cell: Any) -> Iterator[str]:
         """The files that a value names by itself, or inside a folder that the step names."""
-        texts = [t for t in _flat([cell]) if type(t) is str and FILE_NAME(t) and "://" not in t]
+        texts = [t for t in _flat([cell]) if type(t) is str and is_file_name(t) and "://" not in t]
         for path in {os.path.join(folder, t) for t in texts for folder in ("", *self._folders)}:
             local = self._project.local(path)
             may_appear = "/" in path and os.path.isdir(os.path.dirname(local))
@@ -172,6 +175,10 @@ class Recorder:
 
     def _is_left_out(self, path: str) -> bool:
         return is_machines(path, self._project) or not self.scope.ignored.isdisjoint(_lineage(path))
+
+
+def is_file_name(text: str) -> bool:
+    return len(text) < 1024 and bool(_EXTENSION.search(text[-12:]))
 
 
 def is_machines(path: str, project: Project) -> bool:

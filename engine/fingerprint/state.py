@@ -59,7 +59,9 @@ class Uses:
         """The names that it reads, other than to log, to sleep, or to add to them."""
         while True:
             spare = set() if "locals" in self.read else local - self.read
-            quiet = {part for node in nodes if _is_quiet(node, spare) for part in ast.walk(node)}
+            quiet = {
+                p for n in nodes if _is_quiet(n, spare) and n not in fields for p in ast.walk(n)
+            }
             if not (more := {name_of(node) for node in loads if node not in quiet} - self.read):
                 break
             self.read |= more
@@ -142,5 +144,5 @@ def _is_quiet(node: ast.AST, spare: set[str]) -> bool:
         case ast.If(_, body, other) | ast.While(_, body, other):
             quiet = all(_is_quiet(statement, spare) for statement in body + other)
         case _:
-            quiet = isinstance(node, ast.Assign) and getattr(node.targets[-1], "id", "") in spare
-    return quiet and _only(_names(node, ast.Call), _HARMLESS)
+            quiet = isinstance(node, ast.Assign) and {*map(ast.unparse, node.targets)} <= spare
+    return quiet and _only(_names(node, ast.Call), _HARMLESS) and ":=" not in ast.unparse(node)

@@ -4,6 +4,7 @@ An object is only looked at through its attributes and the pickle protocol, so i
 No library is imported to tell its objects: their classes are named as "package.Class".
 """
 
+import copyreg
 import inspect
 import json
 import re
@@ -29,8 +30,8 @@ _INERT = re.compile(
 )
 # Attributes in which libraries keep what use changes, or how they connect.
 _PASSING = re.compile(
-    r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|pool|auth|credentials|call_count"
-    r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|statistics"
+    r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|connection_pool|auth|credentials|call_count"
+    r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|_pool"
 )
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
 _READERS = ("_io.TextIOWrapper", "_io.BufferedReader")
@@ -131,9 +132,8 @@ class ValueHasher(ABC):
             held = [item for item in attributes(value).values() if type(item) not in SCALARS]
             return sorted(self.value(item) for item in held if item not in ((), [], {}))
         if self.is_record(value):
-            bases: Any = (str, bytes, int, float, tuple, list, dict, set)
-            content = [base(value) for base in bases if issubclass(kind, base)]
-            return [self.value([kind, content]), self.members(attributes(value))]
+            native = None if kind.__new__ is object.__new__ else self._reduced(value)
+            return [self.value(kind), native, self.members(attributes(value))]
         self.packages.add(names[0].partition(".")[0])
         if names[0] in _READERS and getattr(value, "mode", "") in ("r", "rb"):
             return self.value(value.name)
@@ -158,9 +158,15 @@ class ValueHasher(ABC):
             return self.value([urls, {k: v for k, v in _settings(value).items() if is_plain(v)}])
         if _is_live(value):
             return [self.items(_settings(value)), self.origin(is_needed=False)]
+        return self._reduced(value)
+
+    def _reduced(self, value: Any) -> Any:
+        """What a pickle of an object would hold."""
         try:
-            reduced = value.__reduce_ex__(4)
+            reduce = copyreg.dispatch_table.get(type(value))
+            reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # It has native state that cannot be read.
+            state = attributes(value)
             return [self.items(_lasting(state)), self.origin(is_needed=not state)]
         parts = [reduced] if isinstance(reduced, str) else reduced[1:5]
         parts = [list(part) if isinstance(part, Iterator) else part for part in parts]

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, reduce
@@ -52,18 +52,25 @@ class Walker(ValueHasher):
         """The names that are used other than by the code that was `reached`."""
         self.variables: set[tuple[str, bool, bool]] = set()
         self._references: dict[Any, Any] = {}
-        self._names: Counter[str] = Counter()
+        self._names, self._waiting = Counter[str](), deque[Any]()
 
     def _part(self, key: Any, name: str, home: Any, describe: Callable[[], Any]) -> Any:
-        """Hash once what the user has given this name, and return a reference to it."""
+        """A reference to what the user has given this name, which `finish` will hash."""
         if key not in self._references:
             self._names[name] += 1
-            self._references[key] = name, (count := self._names[name])
+            self._references[key] = name, self._names[name]
+            self._waiting.append((name, self._names[name], home, describe, self.holders[-8:]))
+        return self._references[key]
+
+    def finish(self) -> None:
+        """Hash the parts that were referred to, in turn, since chains of calls can be very long."""
+        while self._waiting:
+            name, count, home, describe, self.holders = self._waiting.popleft()
             label = f"{name} ({count})" if count > 1 else name
             self.parts[label] = digest(name, count, describe())
             if home != "__main__" and home in sys.modules and self.project.owns(home):
                 self.homes[label] = home
-        return self._references[key]
+        self.holders = []
 
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
@@ -126,10 +133,11 @@ class Walker(ValueHasher):
         steps = [s for b in blocks for s in dis.get_instructions(b) if s.opname != "EXTENDED_ARG"]
         outer = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         local = {name for b in blocks for name in b.co_varnames + b.co_cellvars + b.co_freevars}
+        visible = {k: v for k, v in names.copy().items() if k in outer or k not in local}
         if source := syntax.find_source(code):
             nodes: Any = [*getattr(source.node, "decorator_list", []), source.node.body]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
-            chains, calls = list(syntax.chains(body)), self._scan(body, {**names, **closure})
+            chains, calls = list(syntax.chains(body)), self._scan(body, visible | closure)
             called = set(calls) - set(Counter(chains) - Counter(calls))
             self.reached.append(source.node)
         else:
@@ -143,7 +151,7 @@ class Walker(ValueHasher):
         imports = [steps[n - 2 : n + 1] for n, s in enumerate(steps) if s.opname == "IMPORT_NAME"]
         return [
             [code.co_name, inspect.getargs(code), (function.__doc__ or "").split(), tree],
-            self._read([c for c in chains if c[0] in outer or c[0] not in local], names, called),
+            self._read(chains, visible, called),
             self._read(chains, closure, called, key=function),
             [self._import(names, *(step.argval for step in statement)) for statement in imports],
             self._namespace(names) if by_name else None,
@@ -164,7 +172,7 @@ class Walker(ValueHasher):
 
     def _import(self, names: Names, level: int, taken: Any, name: str) -> Any:
         """Count what a function imports as it runs: the names that it takes, or the whole module."""
-        with suppress(ImportError, ValueError):
+        with suppress(Exception):
             name = importlib.util.resolve_name("." * level + name, names.get("__package__"))
             self.packages.add(name.partition(".")[0])
             if self.project.owns(name) and __import__(name, fromlist=taken):

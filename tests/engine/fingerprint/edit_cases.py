@@ -272,6 +272,22 @@ f = Job("tables")""",
         OPTIONS = Options(«1¦2»)
         def f(row): return dataclasses.asdict(OPTIONS)""",
     "two constants that swap their values": "A, B = «1, 2¦2, 1»\ndef f(row): return A - B",
+    "a constant in a class inside the function": """
+        TONE = "«dry¦warm»"
+        def f(row):
+            class Style: tone = TONE
+            return vars(Style)["tone"]""",
+    "a subclass of a native type": "class Shots(collections.deque): pass\nS = Shots('«a¦b»')\n"
+    "def f(row): return list(S)",
+    "the end of a long chain of calls": "def g0(): return «1¦2»\n"
+    + "".join(f"def g{n + 1}(): return g{n}()\n" for n in range(200))
+    + "def f(row): return g200()",
+    "variables with a prefix": {
+        "job.py": "def f(row): return [v for k, v in os.environ.items() if k.startswith('APP_')]",
+        "$APP_TONE": "«dry¦warm»",
+    },
+    "a cell of a table": "import pandas\nT = pandas.DataFrame({'a': ['x', '«y¦z»']})\n"
+    "def f(row): return T.a[1]",
     "a seed": "R = random.Random(«1¦2»)\ndef f(row): return R.getstate()[1][1]",
     "a fitted model": "from sklearn.linear_model import Ridge\nM = Ridge().fit([[0], [1]], [0, «1¦2»])\n"
     "def f(row): return float(M.predict([[1]])[0])",
@@ -451,6 +467,12 @@ LEAVES_ROWS = {
         from sklearn.pipeline import make_pipeline
         P = make_pipeline(CountVectorizer(), LogisticRegression()).fit(["aa bb", "cc dd"], [0, 1])
         def f(row): return int(P.predict(["aa"])[0])
+        if TRIAL: f({})""",
+    "tables that were used": """
+        import datasets, pandas, pyarrow
+        T = pandas.DataFrame({"a": ["x", None], "b": [1, 2]}).set_index("b")
+        A, D = pyarrow.table({"a": ["x", None]}), datasets.Dataset.from_dict({"a": [1]})
+        def f(row): return T.loc[1, "a"], A["a"][0].as_py(), D[0]
         if TRIAL: f({})""",
     "a retrying decorator": """
         import tenacity

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from jobs import environment, numbered, run, script
 
-from prefect_chunks import map_chunks
+from prefect_chunks import map_direct
 
 PROJECT = {
     "helpers.py": """
@@ -251,12 +251,11 @@ def test_the_version_of_plain_code_is_the_same_in_every_python(tmp_path):
     assert run(script(tmp_path / "job.py", code)).stdout.strip() == "bb78f28d37ad17c1"
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_a_run_says_what_changed_before_it_recomputes(tmp_path):
     job = """
         import helpers
-        from prefect_chunks import map_chunks
-        result = map_chunks([{"text": " a "}], lambda row: {"text": helpers.clean(row["text"])}, "out")
+        from prefect_chunks import map_direct
+        result = map_direct([{"text": " a "}], lambda row: {"text": helpers.clean(row["text"])}, "out")
         print(result.calls, result.load()["text"][:])
     """
     first = write_project(tmp_path / "first")
@@ -278,17 +277,16 @@ class Counting:
         return {"v": self.seen.setdefault(row["n"], row["n"] * self.factor)}
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_state_that_the_function_fills_is_no_change_but_the_users_edit_is(out):
     model = Counting()
-    assert [map_chunks(numbered(range(n)), model, out, workers=0).calls for n in (3, 4, 5)] == [
+    assert [map_direct(numbered(range(n)), model, out, workers=0).calls for n in (3, 4, 5)] == [
         3,
         1,
         1,
     ]
-    assert map_chunks(numbered(range(5)), Counting(), out, workers=0).calls == 0
+    assert map_direct(numbered(range(5)), Counting(), out, workers=0).calls == 0
     model.factor, model.seen = 3, {}
-    assert map_chunks(numbered(range(5)), model, out, workers=0).load()["v"][:] == [0, 3, 6, 9, 12]
+    assert map_direct(numbered(range(5)), model, out, workers=0).load()["v"][:] == [0, 3, 6, 9, 12]
 
 
 def test_code_without_a_file_is_hashed_by_what_runs():
@@ -307,21 +305,20 @@ def test_code_without_a_file_is_hashed_by_what_runs():
     )
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_what_one_job_fills_is_a_change_to_another_and_so_is_a_clients_address(tmp_path):
     vocabulary = {"<pad>": 0}
 
     def ids(words, url):
         client, options = httpx.Client(base_url=url), {"workers": 0, "refresh": True}
         rows = [{"word": word} for word in words]
-        map_chunks(
+        map_direct(
             rows,
             lambda row: {"id": vocabulary.setdefault(row["word"], 7)},
             tmp_path / "a",
             **options,
         )
         look_up = lambda row: {"id": vocabulary.get(row["word"]), "at": str(client.base_url)}  # noqa: E731
-        return map_chunks([{"word": "b"}], look_up, tmp_path / "b", workers=0).load()[0]
+        return map_direct([{"word": "b"}], look_up, tmp_path / "b", workers=0).load()[0]
 
     assert ids("a", "http://localhost")["id"] is None
     assert ids("ab", "http://localhost")["id"] == 7

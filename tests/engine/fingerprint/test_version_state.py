@@ -288,11 +288,10 @@ def test_the_version_changes_exactly_when_the_rows_can(versions, case):
     assert "".join(str(distinct.index(found)) for found in versions[case]) == CASES[case][2]
 
 
-@pytest.mark.usefixtures("prefect_server")
 def test_workers_use_the_model_that_replaced_a_modules_own(root, tmp_path):
-    main = """from prefect_chunks import map_chunks
+    main = """from prefect_chunks import map_direct
 def answer():
-    print(map_chunks(range(1), lambda row: {"v": helpers.ask(row)}, "out").load()[0]["v"])
+    print(map_direct(range(1), lambda row: {"v": helpers.ask(row)}, "out").load()[0]["v"])
 answer()
 helpers.model = Model("b")
 answer()"""
