@@ -14,7 +14,7 @@ import msgspec
 from prefect_chunks.display import print_fields, print_json, print_rows, print_table
 from prefect_chunks.engine.options import Options
 from prefect_chunks.storage.cleanup import find_garbage, keep_results_of, remove
-from prefect_chunks.storage.columns.tables import conform, to_rows
+from prefect_chunks.storage.columns.tables import concat, conform, rows_to_show
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import open_job
@@ -76,7 +76,8 @@ def run(arguments: Namespace) -> None:
     values = {f.name: getattr(result, f.name) for f in fields(result) if f.repr}
     values["steps"] = {name: asdict(counts) for name, counts in result.steps.items()}
     if result.version is None:
-        values["trial"] = result.load().select(range(min(result.rows, 100))).to_list()
+        table = concat([saved.table() for saved in result._access.trial[-1]])
+        values["trial"] = rows_to_show(table.slice(0, min(result.rows, 100)))
     if arguments.json:
         print_json(values)
     else:
@@ -169,7 +170,9 @@ def show(arguments: Namespace) -> None:
     rows: list[dict[str, Any]] = []
     for saved in manifest.saved(folder):
         if len(rows) < count and saved.section.rows:
-            rows += to_rows(conform(saved.table().slice(0, count - len(rows)), manifest.schema))
+            rows += rows_to_show(
+                conform(saved.table().slice(0, count - len(rows)), manifest.schema)
+            )
     schema = {field.name: str(field.type) for field in manifest.schema}
     total = manifest.total("rows")
     if arguments.json:

@@ -5,6 +5,7 @@ from typing import Any
 
 from prefect_chunks.engine.direct import run_directly
 from prefect_chunks.engine.options import Options
+from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.result import Result
 from prefect_chunks.storage.folder import Url
 
@@ -15,6 +16,7 @@ def map_direct(source: Any, transform: Any, output: Url, **options: Any) -> Resu
     It starts no server and shows nothing in the UI. Prefect is imported only to open a block that
     `credentials` names.
     """
+    require_known(options)
     settings = Options(**options)
     may_hold_blocks = "prefect.blocks.system" in sys.modules
     if settings.credentials or settings.source_credentials or may_hold_blocks:

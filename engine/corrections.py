@@ -14,7 +14,7 @@ from prefect_chunks.storage.errors import UpgradeError, UsageError
 from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.job import Job, open_job
 from prefect_chunks.storage.ledger import CALL, Ledger, readable_ledgers
-from prefect_chunks.storage.loading import load
+from prefect_chunks.storage.loading import load_marked
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.versions import Manifest, read_manifest
@@ -75,7 +75,7 @@ def redo(
                 f"An earlier release published {job.folder}. Run the job once, then redo."
             )
         position, name = _find_step(steps, history, step)
-        dataset = load(job.folder.url, storage_options=job.folder.options) if where else []
+        dataset = load_marked(job.folder, head) if where else []
         rows = np.array([n for n, row in enumerate(dataset) if where and where(row)], np.int64)
         for chunks in reversed(steps[position + 1 :]):
             rows = _behind(chunks, rows, errors)[1]

@@ -15,6 +15,7 @@ from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.planning import reasons
 from prefect_chunks.engine.planning.accepting import accept_pending
 from prefect_chunks.engine.planning.plan import Plan
+from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.result import StepCounts
 from prefect_chunks.engine.run import workload
 from prefect_chunks.engine.spec import JobSpec
@@ -47,6 +48,7 @@ class DryRun:
 
 def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
     """What `map_chunks` would reuse and compute with these arguments. Nothing is called or stored."""
+    require_known(options)
     settings = replace(Options(**options), max_errors=sys.maxsize)
     if settings.credentials or settings.source_credentials:
         raise UsageError("plan() needs no Prefect server, so it takes storage_options, not blocks.")

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pyarrow as pa
 
-from prefect_chunks.storage.columns.notes import for_datasets
-from prefect_chunks.storage.columns.tables import concat
 from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.ledger import Failure, Ledger
-from prefect_chunks.storage.loading import load
+from prefect_chunks.storage.loading import load, load_chunks
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.versions import job_folder, read_manifest
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, DatasetDict
 
 
 class Access:
@@ -65,15 +63,13 @@ class Result:
     """The dollars that this run spent. None if no step reports a cost."""
     _access: Access = field(default_factory=Access, repr=False, compare=False)
 
-    def load(self) -> "Dataset":
-        """The rows of this version, or of this trial."""
-        from datasets import Dataset
-
+    def load(self, split: str | None = None) -> "Dataset | DatasetDict":
+        """The rows of this version, or of this trial: see `load`."""
         access = self._access
         if self.version is not None:
-            return load(access.url or self.output, self.version, storage_options=access.options)
-        table = concat([saved.table() for saved in access.trial[-1]])
-        return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
+            url = access.url or self.output
+            return load(url, self.version, split=split, storage_options=access.options)
+        return load_chunks(access.trial[-1], split)
 
     def load_errors(self) -> "Dataset":
         """The rows that were set aside: see `load_errors`."""

@@ -10,7 +10,7 @@ from typing import Any
 from prefect_chunks.engine.fingerprint.code import Fingerprint, fingerprint_of
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.steps.definition import Step, resolve
-from prefect_chunks.sources.listing import is_paths, list_inputs, peeked
+from prefect_chunks.sources.listing import list_inputs, paths_of, peeked
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.checksums import digest
@@ -48,9 +48,7 @@ class JobSpec:
     @cached_property
     def paths(self) -> list[Any]:
         """Of the source. Empty if that holds rows."""
-        if not is_paths(self.source):
-            return []
-        return list(self.source) if isinstance(self.source, list | tuple) else [self.source]
+        return paths_of(self.source)
 
     @property
     def is_export(self) -> bool:
@@ -100,6 +98,7 @@ class JobSpec:
             options_of=chooser(given, places, self.paths),
             exclude=[folder.url for folder in self.own_folders],
             limit=options.limit and -(-options.limit // whole) * whole,
+            batch_format=first.batch_format if self.steps[0].functions else None,
         )
         self.held = [] if self.paths else inputs
         return inputs

@@ -29,6 +29,7 @@ from prefect_chunks.engine.direct import run_directly
 from prefect_chunks.engine.execution.executor import Executor, LocalExecutor
 from prefect_chunks.engine.execution.remote import LeaseToken
 from prefect_chunks.engine.options import ESSENTIALS, Options
+from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.run import run_job
 from prefect_chunks.engine.spec import JobSpec
@@ -38,7 +39,7 @@ from prefect_chunks.flows.cluster import ClusterExecutor, runner_for
 from prefect_chunks.flows.credentials import errors_without, with_credentials
 from prefect_chunks.flows.observer import BusyError, FlowObserver
 from prefect_chunks.flows.quiet import install_filters
-from prefect_chunks.sources.listing import is_paths
+from prefect_chunks.sources.listing import paths_of
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.cleanup import SCRATCH
 from prefect_chunks.storage.errors import ChunksError
@@ -65,6 +66,7 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
     A run calls the function only for rows that have no stored result, so it resumes after a
     failure and processes only what is new.
     """
+    require_known(name for name in kwargs if name not in ESSENTIALS)
     call, context = _call.get(), FlowRunContext.get()
     # Called as `map_chunks.fn`, this is no flow run, or it is inside one of the user's.
     is_flow_run = bool(context and context.flow and context.flow.fn is map_chunks)
@@ -78,7 +80,7 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
 
     install_filters()
     try:
-        with errors_without(secrets_in([vars(options), output, is_paths(source) and source])):
+        with errors_without(secrets_in([vars(options), output, paths_of(source)])):
             spec = call.spec if call and isinstance(source, Iterator) else None
             spec = spec or JobSpec.of(source, transform, output, options)
             if call:
@@ -117,6 +119,7 @@ class ChunksFlow(Flow[..., Result]):
     def __call__(  # type: ignore[override]
         self, *args: Any, return_state: bool = False, wait_for: Any = None, **kwargs: Any
     ) -> Result:
+        require_known(name for name in kwargs if name not in ESSENTIALS)
         given = _SIGNATURE.bind(*args, **kwargs).arguments
         futures = [value for value in given.values() if isinstance(value, PrefectFuture)]
         arguments = {k: v.result() if isinstance(v, PrefectFuture) else v for k, v in given.items()}

@@ -13,7 +13,7 @@ from pydantic import Field
 from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.engine.steps import definition
 from prefect_chunks.flows.credentials import is_block_name
-from prefect_chunks.sources.listing import is_paths
+from prefect_chunks.sources.listing import paths_of
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import MASK, redact, secrets_in
 
@@ -94,14 +94,14 @@ def _option(name: str, value: Any) -> Any:
 
 
 def _source(source: Any) -> str:
-    if is_paths(source):
-        paths = source if isinstance(source, list | tuple) else [source]
+    if paths := paths_of(source):
         more = len(paths) - _MOST_PATHS_SHOWN
         shown = [redact(os.fspath(path)) for path in paths[:_MOST_PATHS_SHOWN]]
         return ", ".join(shown) + f" and {more:,} more" * (more > 0)
     if isinstance(source, range):
         return repr(source)
-    count = f" of {len(source):,} rows" if isinstance(source, Sized) else ""
+    unit = "splits" if isinstance(source, Mapping) else "rows"
+    count = f" of {len(source):,} {unit}" if isinstance(source, Sized) else ""
     return f"{type(source).__name__}{count}, in memory"
 
 

@@ -17,7 +17,7 @@ from prefect_chunks.engine.result import Result, failures_in
 from prefect_chunks.engine.state import RunState, StepState
 from prefect_chunks.flows.timeline import timeline
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.columns.tables import to_rows
+from prefect_chunks.storage.columns.tables import rows_to_show
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.versions import Manifest
 
@@ -111,7 +111,7 @@ def _sample(state: RunState, head: Manifest | None, text: Text) -> list[str]:
     schema = head.schema if head else (first or chunks[0]).schema
     # Rows from memory are the caller's own, and stay out of Prefect.
     public = spec.paths or isinstance(spec.source, range)
-    sample = to_rows(first.head().slice(0, _SAMPLE_ROWS)) if first and public else []
+    sample = rows_to_show(first.head().slice(0, _SAMPLE_ROWS)) if first and public else []
     rows = (
         [text(f.name), text(str(f.type)), *(text(row.get(f.name), 60) for row in sample)]
         for f in islice(schema, _MOST_COLUMNS)

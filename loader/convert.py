@@ -26,13 +26,18 @@ def needs(inputs: Sequence[Input], cache: Cache) -> list[Need]:
     """What it takes to cache these inputs. Small ones share a file."""
     return [
         Need(
-            digest([source.identity or source.place for source in group]),
+            digest([_key(source) for source in group]),
             group[0].place + (" and its neighbours" if group[1:] else ""),
             partial(_fill, group, cache),
             all(source.identity for source in group),
         )
         for group in lots_of(inputs, lambda source: source.size, FILE_BYTES, _MOST_INPUTS)
     ]
+
+
+def _key(source: Input) -> str:
+    key = source.identity or source.place
+    return f"{key} without its splits' names" if source.is_marked else key
 
 
 def _fill(inputs: Sequence[Input], cache: Cache, scratch: Folder) -> Entry:

@@ -13,16 +13,19 @@ from prefect_chunks.loader import convert, mapped
 from prefect_chunks.loader.cache import Cache, Entry, Need
 from prefect_chunks.loader.gather import Rows
 from prefect_chunks.loader.mapped import SavedFile
-from prefect_chunks.sources.listing import is_paths, list_inputs
+from prefect_chunks.sources.listing import is_paths, list_inputs, paths_of
 from prefect_chunks.sources.model import Input
+from prefect_chunks.sources.splits import OPTION, by_name
 from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.columns.notes import MARK
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.columns.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.loading import checked_path
 from prefect_chunks.storage.parts import inspect_part
+from prefect_chunks.storage.splits import choose
 from prefect_chunks.storage.versions import (
     STAMPS,
     STATE,
@@ -40,7 +43,7 @@ class DataFile:
     held: Any
     label: str
     hidden: Collection[str] = ()
-    """Columns that a `Dataset`'s format hides. They are delivered only if they are asked for."""
+    """Columns that are delivered only if asked for: those that a format hides, or a split's name."""
 
     def table(self) -> pa.Table:
         if isinstance(self.held, SavedFile):
@@ -110,28 +113,40 @@ class Opener:
     read_options: Mapping[str, Any] | None
     storage_options: Mapping[str, Any] | None = field(repr=False)
     cache: Cache
+    split: str | None
+    batch_format: str
+    whole: str = "train"
+    """The split that a source without splits counts as."""
 
     def open(self, versions: Sequence[int] = ()) -> Data:
         """Open each published dataset at the next of `versions`, or else at its current one."""
         data, wanted = Data(), iter(versions)
-        for source in self.sources:
-            blocks: list[DataFile] = []
-            for kind, entries in groupby(_leaves(source), self._kind):
-                if kind == "files":
-                    blocks += self._files(self._inputs(list(entries)), data)
-                    continue
-                for entry in entries:
-                    if kind == "published":
-                        blocks += self._published(entry, next(wanted, None), data)
-                    else:
-                        blocks += self._shown(entry, data)
-            data.sources.append(blocks)
+        data.sources = [list(self._source(source, wanted, data)) for source in self.sources]
         self._unify(data)
         return data
 
+    def _source(self, source: Any, versions: Iterator[int], data: Data) -> Iterator[DataFile]:
+        for kind, entries in groupby(_leaves(source), self._kind):
+            if kind == "files":
+                yield from self._files(self._inputs(list(entries)), data)
+                continue
+            for entry in entries:
+                if kind == "published":
+                    yield from self._published(entry, next(versions, None), data)
+                elif isinstance(entry, Mapping):
+                    parts = by_name(entry)
+                    only = next(iter(parts)) if len(parts) == 1 else None
+                    name = choose(parts, self.split or only, f"The {type(entry).__name__}")
+                    opener = replace(self, split=name, whole=name)
+                    yield from opener._source(parts[name], versions, data)
+                else:
+                    yield from self._shown(entry, data)
+
     @cached_property
     def _paths(self) -> list[Url]:
-        return [entry for source in self.sources for entry in _leaves(source) if is_paths(entry)]
+        return [
+            path for source in self.sources for entry in _leaves(source) for path in paths_of(entry)
+        ]
 
     def _folder(self, url: Url) -> Folder:
         return open_folder(url, options_for(url, self.storage_options, sources=self._paths))
@@ -149,13 +164,16 @@ class Opener:
         return "published" if folder.stat(STATE) and folder.sub("_versions").list() else "files"
 
     def _inputs(self, source: Any) -> list[Input]:
-        return list_inputs(
+        inputs = list_inputs(
             source,
             format=self.format,
             read_options=self.read_options,
             options_of=chooser(self.storage_options, (), self._paths),
             exclude=[self.cache.folder.url],
+            batch_format=self.batch_format,
         )
+        split = choose([own.split for own in inputs], self.split, "The source", self.whole)
+        return [own for own in inputs if own.split == split]
 
     def _blocks(self, needs: Sequence[Need], data: Data) -> Iterator[DataFile]:
         for entry, need in zip(self.cache.entries(needs), needs, strict=True):
@@ -182,9 +200,8 @@ class Opener:
         hidden: set[str] = set()
         if hasattr(value, "select_columns") and hasattr(value, "format"):
             hidden = set(value.column_names) - set(without_hidden(value).column_names)
-            value = (
-                value.with_format(None) if hidden and value.format["type"] != "custom" else value
-            )
+            if hidden and (format := value.format)["type"] != "custom":
+                value = value.with_format(format["type"], **format["format_kwargs"])
         blocks = self._in_memory(self._inputs(value)[0], data)
         return [replace(block, hidden=hidden) for block in blocks]
 
@@ -202,12 +219,18 @@ class Opener:
     def _published(self, url: Url, version: int | None, data: Data) -> Iterator[DataFile]:
         folder = self._folder(url)
         manifest = read_manifest(folder, version)
-        files, label = [file.shown for file in manifest.files], str(folder)
+        label, hidden = str(folder), set()
+        if (self.read_options or {}).get(OPTION, True):
+            split = choose(manifest.splits, self.split, label, self.whole)
+            manifest, hidden = manifest.only(split), {MARK} if split else set()
+        else:
+            choose([], self.split, label, self.whole)
+        files = [file.shown for file in manifest.files]
         data.contents.append(manifest.fingerprint)
         data.versions.append(manifest.version)
         if folder.is_local:
             stamps = read_cache(folder, STAMPS, dict[str, str]) or {}
-            return (DataFile(checked_path(folder, file, stamps), label) for file in files)
+            return (DataFile(checked_path(folder, file, stamps), label, hidden) for file in files)
 
         def download(file: File, scratch: Folder) -> Entry:
             if not inspect_part(self.cache.folder, file.name, file.part).intact:
@@ -215,9 +238,8 @@ class Opener:
                 checked_path(folder, file, {}, self.cache.folder)
             return Entry([file.name])
 
-        return self._blocks(
-            [Need(digest(f.name), label, partial(download, f)) for f in files], data
-        )
+        needs = [Need(digest(f.name), label, partial(download, f)) for f in files]
+        return (replace(block, hidden=hidden) for block in self._blocks(needs, data))
 
     def _unify(self, data: Data) -> None:
         """Choose the columns, and give every block the one schema that holds all their values."""

@@ -41,6 +41,7 @@ class Loader:
         rank, world_size: By default those of `torch.distributed` or its environment.
         last_batch: "keep" delivers each row once, "drop" only full steps, and "pad" fills the last
             step from the epoch's start and adds the mask `_padding` to every batch.
+        split: The one to deliver, of a source that has splits.
         columns: Deliver only these, in this order.
         batch_format: "numpy", "torch", "pandas" or "arrow".
         transform: Applied to each batch. Its result is delivered.
@@ -62,6 +63,7 @@ class Loader:
         world_size: int | None = None,
         last_batch: Literal["keep", "drop", "pad"] = "keep",
         *,
+        split: str | None = None,
         columns: Sequence[str] | None = None,
         batch_format: Literal["numpy", "torch", "pandas", "arrow"] = "numpy",
         transform: Callable[[Any], Any] | None = None,
@@ -93,6 +95,8 @@ class Loader:
             read_options,
             storage_options,
             Cache(cache_dir),
+            split,
+            batch_format,
         )
         self._pinned = [version] if isinstance(version, int) else list(version or ())
         self._data = self._opener.open(self._pinned)

@@ -67,7 +67,7 @@ def saved_file(source: Input) -> SavedFile | None:
     folder = source.folder
     if not (folder and folder.is_local) or source.format != "arrow" or source.compression:
         return None
-    if source.partitions:  # Columns that the file itself lacks.
+    if source.partitions or source.is_marked:  # Its columns are not those of the file.
         return None
     if not folder.stat(os.path.join(os.path.dirname(source.name), STATE)):
         return None

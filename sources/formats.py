@@ -9,10 +9,11 @@ from types import ModuleType
 from prefect_chunks.sources import memory, partitions
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.names import DOCUMENTS
-from prefect_chunks.sources.records import Records
+from prefect_chunks.sources.records import Columns, Records
 from prefect_chunks.sources.unpacking import Watch, plain_copy
 from prefect_chunks.sources.watching import watched
 from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.columns.notes import MARK
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.folder import Folder
 
@@ -75,7 +76,8 @@ def scan(source: Input, cut: Cut, earlier: Sequence[Piece] = ()) -> list[Piece]:
 
 def content(source: Input, piece: Piece) -> str:
     """Equal for two pieces only if they hold the same records, wherever their files are."""
-    return digest(source.format, source.options, piece.checksum, piece.details, *source.partitions)
+    columns = [*source.partitions, MARK] if source.is_marked else source.partitions
+    return digest(source.format, source.options, piece.checksum, piece.details, *columns)
 
 
 def notices(source: Input, piece: Piece) -> list[str]:
@@ -100,4 +102,7 @@ def read(source: Input, piece: Piece) -> Records:
     Raises:
         SourceError: They are no longer what `scan` saw.
     """
-    return partitions.applied(_module(source).read(source, piece), source.partitions)
+    records = _module(source).read(source, piece)
+    if source.is_marked:
+        records = Columns(records.table.drop_columns(MARK), records.place)
+    return partitions.applied(records, source.partitions)

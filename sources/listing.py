@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from prefect_chunks.sources import memory, names, partitions
+from prefect_chunks.sources import memory, names, partitions, splits
 from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import Input
 from prefect_chunks.sources.walk import MAGIC, Tree, natural
@@ -34,12 +34,32 @@ class _File(NamedTuple):
     """None for a file that was named on its own."""
     root: str
     """The folder that its entry of the source stands for, or else the folder that holds it."""
+    split: str = ""
+    is_marked: bool = False
+
+    def as_found_in(self, tree: Tree) -> "_File":
+        """With the split that its saved dataset gives it."""
+        split = tree.splits.get(self.name)
+        return self._replace(split=split, is_marked=self.name in tree.marked) if split else self
+
+
+_Described = tuple[_File, str, str]
+"""A file, its format and its compression."""
 
 
 def is_paths(source: Any) -> bool:
     """Whether a source names files, as opposed to holding rows."""
     entries = source if isinstance(source, list | tuple) and source else [source]
     return all(isinstance(entry, str | os.PathLike) for entry in entries)
+
+
+def paths_of(source: Any) -> list[Any]:
+    """The paths that a source names, also for its splits. Empty if it holds rows."""
+    if isinstance(source, Mapping):
+        return [path for own in source.values() for path in paths_of(own)]
+    if not is_paths(source):
+        return []
+    return list(source) if isinstance(source, list | tuple) else [source]
 
 
 def list_inputs(
@@ -50,31 +70,67 @@ def list_inputs(
     options_of: Callable[[Url], Mapping[str, Any]] = lambda _: {},
     exclude: Sequence[str] = (),
     limit: int | None = None,
+    batch_format: str | None = None,
 ) -> list[Input]:
     """The inputs of a source, leaving out the files at or below the URLs in `exclude`.
 
     `options_of` gives the storage options for an entry of the source. A stream, such as a
-    generator, is used up by this call, but read no further than `limit` rows.
+    generator, is used up by this call, but read no further than `limit` rows. The inputs of each
+    split stand together.
 
     Raises:
         SourceError: An entry matches nothing, or a file's format is unknown.
         UsageError: `format` or `read_options` cannot work.
     """
     names.require_format(format)
-    if isinstance(source, Iterator):
-        source = peeked(source)
-    if not is_paths(source):
-        return [memory.as_input(source, limit)]
-    own = [_real(open_folder(url)) for url in exclude]
-    files = [
-        chosen
-        for entry in (source if isinstance(source, list | tuple) else [source])
-        for chosen in _with_formats(_entry_files(entry, options_of, own, format), format)
-    ]
     given = dict(read_options or {})
+    if not isinstance(finds_splits := given.pop(splits.OPTION, True), bool):
+        raise UsageError(f"read_options[{splits.OPTION!r}] is True or False, not {finds_splits!r}.")
+
+    def inputs_of(part: Any) -> list[Input]:
+        part = peeked(part) if isinstance(part, Iterator) else part
+        if not is_paths(part):
+            return [memory.as_input(part, limit, batch_format)]
+        own = [_real(open_folder(url)) for url in exclude]
+        entries = (_entry_files(entry, options_of, own, format) for entry in paths_of(part))
+        described = (_with_formats(files, format) for files in entries)
+        files = [file for some in described for file in _with_splits(some, finds_splits)]
+        return splits.in_order(_file_inputs(files, dict(given), finds_splits))
+
+    if not isinstance(source, Mapping):
+        return inputs_of(source)
+    parts = splits.by_name(source)
+    if len(set(map(is_paths, parts.values()))) > 1:
+        raise SourceError("Some splits are paths and others are rows. Give all in the same way.")
+    return splits.in_order(
+        [i for n, part in parts.items() for i in splits.only(inputs_of(part), n)]
+    )
+
+
+def _with_splits(files: list[_Described], wanted: bool) -> list[_Described]:
+    """The files of one entry, each with the split that its saved dataset or its path gives it."""
+    if not wanted:
+        return [(f._replace(split="", is_marked=False), kind, packed) for f, kind, packed in files]
+    if any(file.split for file, _, _ in files):
+        return files
+    data = [entry for entry in files if not names.is_description(entry[0].place)] or files
+    found = splits.of_paths([file.label or "" for file, _, _ in data])
+    # Among documents, such as a project's, some names hold "test" or "dev" by chance.
+    if not any(found) or (data[0][1] in names.DOCUMENTS and not all(found)):
+        return files
+    return [
+        (file._replace(split=split), kind, compression)
+        for (file, kind, compression), split in zip(data, found, strict=True)
+    ]
+
+
+def _file_inputs(files: list[_Described], given: dict[str, Any], finds_splits: bool) -> list[Input]:
     asked = given.pop(partitions.OPTION, {})
     options = names.options_by_format(given, {kind for _, kind, _ in files})
     columns, notices = partitions.of_files(_partition_folders(files), asked)
+    if finds_splits and not any(f.split or kind in names.DOCUMENTS for f, kind, _ in files):
+        above = _shared_depth(list({file.root for file, _, _ in files}))
+        notices += splits.merging_notice([f.place.split("/", above)[-1] for f, _, _ in files])
     depth = _shared_depth([file.root for file, _, _ in files if file.label is None])
     inputs, now = [], time.time_ns()
     for (file, kind, compression), own_columns in zip(files, columns, strict=True):
@@ -98,6 +154,8 @@ def list_inputs(
                 compression=compression,
                 partitions=own_columns,
                 notices=notices,
+                split=file.split,
+                is_marked=file.is_marked,
             )
         )
     return inputs
@@ -118,7 +176,7 @@ def _shared_depth(folders: Sequence[str]) -> int:
     return len(os.path.commonprefix([folder.split("/") for folder in folders]))  # noqa: RUF071
 
 
-def _partition_folders(files: list[tuple[_File, str, str]]) -> list[list[str] | None]:
+def _partition_folders(files: list[_Described]) -> list[list[str] | None]:
     """The folders between the source and each file. None for a document, which has its `path`."""
     depth = _shared_depth(list({file.root for file, _, _ in files}))
     return [
@@ -165,7 +223,9 @@ def _members(file: _File, pattern: str) -> list[_File]:
         raise SourceError(f"The archive {file.place} has no file that matches {pattern or '*'}.")
     above, root = (f"{file.label}/", file.root) if file.label else ("", file.place)
     return [
-        _File(archive.only(name), name, found[name], f"{file.place}/{name}", above + name, root)
+        _File(
+            archive.only(name), name, found[name], f"{file.place}/{name}", above + name, root
+        ).as_found_in(tree)
         for name in (sorted(found, key=natural) if "**" in parts[:-1] else found)
     ]
 
@@ -191,7 +251,7 @@ def _files(entry: Url, options: Mapping[str, Any] | None, own: Sequence[str]) ->
     order = sorted(found, key=natural) if "**" in pattern[:-1] else list(found)
     base = _shown(tree.root).removesuffix("/")
     return [
-        _File(tree.root, name, found[name], f"{base}/{label}", label, base)
+        _File(tree.root, name, found[name], f"{base}/{label}", label, base).as_found_in(tree)
         for name, label in zip(order, map(_printable, order), strict=True)
     ]
 
@@ -209,7 +269,7 @@ def _split(whole: Folder, own: Sequence[str]) -> tuple[Tree, list[str]]:
     return Tree(whole, own), []
 
 
-def _with_formats(files: list[_File], format: str | None) -> list[tuple[_File, str, str]]:
+def _with_formats(files: list[_File], format: str | None) -> list[_Described]:
     """The files of one entry that hold rows, each with its format and its compression."""
     described = [(file, *names.describe(file.place)) for file in files]
     described = [(file, format or kind, compression) for file, kind, compression in described]

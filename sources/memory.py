@@ -21,7 +21,18 @@ from prefect_chunks.storage.errors import SourceError
 _STREAMED_ROWS = 100  # Held at a time, and each may be an image.
 
 
-def as_input(value: Any, limit: int | None = None) -> Input:
+def _require_no_format(dataset: Any, batch_format: str) -> None:
+    kind = dataset.format["type"]
+    if kind not in (None, "python", batch_format) or dataset.format["format_kwargs"]:
+        raise SourceError(
+            f"The Dataset has the format {kind!r}, which would not be applied. Pass "
+            "dataset.with_format(None), and either choose a batch_format or convert the values in "
+            "your function, as with numpy.asarray or torch.tensor."
+        )
+
+
+def as_input(value: Any, limit: int | None = None, batch_format: str | None = None) -> Input:
+    """`batch_format` is the form in which the user's code gets the rows, if it gets any."""
     place, bases = f"the {type(value).__name__}", bases_of(type(value))
     if isinstance(value, range):
         return Input("memory", repr(value), len(value) * SMALLEST_ROW, value=value)
@@ -31,6 +42,8 @@ def as_input(value: Any, limit: int | None = None) -> Input:
                 "The Dataset has a transform from with_transform or set_transform, which would "
                 "not be applied. Pass dataset.with_format(None), and do that work in transform=."
             )
+        if batch_format:
+            _require_no_format(value, batch_format)
         value = without_hidden(value)
         size = value.data.nbytes * len(value) // max(1, value.data.num_rows)
         return Input("memory", place, size, value=value)
@@ -44,8 +57,7 @@ def as_input(value: Any, limit: int | None = None) -> Input:
         return Input("memory", place, table.nbytes, value=table)
     if isinstance(value, Mapping):
         raise SourceError(
-            f"The source is a {type(value).__name__} with the keys {list(value)[:5]}. Pass one "
-            "split, such as source['train'], or for columns a DataFrame or a list of dicts."
+            f"A split cannot be a {type(value).__name__}. Give a path, a table or rows."
         )
     if not isinstance(value, Iterable):
         raise SourceError(f"A {type(value).__name__} is no source. Give a path, a table or rows.")

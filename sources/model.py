@@ -66,6 +66,10 @@ class Input:
     """What the listing has to tell the user."""
     copies: tuple[str, ...] = ()
     """The names in `folder` of all the copies that unpacking it made."""
+    split: str = ""
+    """Empty unless the source has several."""
+    is_marked: bool = False
+    """Whether it is a job's file whose column of split names is to be left out."""
 
     def open(self) -> Any:
         assert self.folder

@@ -49,6 +49,10 @@ class Tree:
         self._excluded = {url.removeprefix(base) for url in exclude if url.startswith(base)}
         self._known: dict[str, Children] = {}
         self._whole: list[str] = []
+        self.splits: dict[str, str] = {}
+        """By name, the split of each file found in a saved dataset that has splits."""
+        self.marked: set[str] = set()
+        """Those of them that a job published."""
 
     def children(self, prefix: str) -> Children:
         if prefix not in self._known and not prefix.startswith(tuple(self._whole)):
@@ -155,12 +159,8 @@ class Tree:
         self._refuse_table(prefix)
         children = self._visible(prefix)
         if _SPLITS in children:
-            place = self._place(prefix)
-            splits = [name for name, stat in children.items() if stat is None] or ["train"]
-            raise SourceError(
-                f"{place} is a DatasetDict with the splits {', '.join(splits)}. "
-                f"Name one, such as {place}/{splits[0]}."
-            )
+            yield from self._saved_splits(prefix)
+            return
         if children.get(STATE) and (names := self._data_files(prefix)) is not None:
             yield from self._listed(prefix, names)
             return
@@ -172,12 +172,32 @@ class Tree:
         for name, stat in children.items():
             yield from [(prefix + name, stat)] if stat else self.files(f"{prefix}{name}/")
 
+    def _saved_splits(self, prefix: str) -> Found:
+        try:
+            splits = list(json.loads(self.root.read(prefix + _SPLITS))["splits"])
+        except (ValueError, KeyError, TypeError):
+            place = self.root.place(prefix + _SPLITS)
+            raise SourceError(f"{place} is damaged. Save the dataset again.") from None
+        for split in splits:
+            if split not in self.children(prefix):
+                raise SourceError(
+                    f"{self._place(f'{prefix}{split}')} is missing, although {_SPLITS} lists it. "
+                    "Copy the dataset again, or name the folder of one split."
+                )
+            for name, stat in self.files(f"{prefix}{split}/"):
+                self.splits[name] = split
+                yield name, stat
+
     def _data_files(self, prefix: str) -> list[str] | None:
         text = self.root.read(prefix + STATE)
         if b'"_data_files"' not in text:
             return None
         try:
-            return [str(entry["filename"]) for entry in json.loads(text)["_data_files"]]
+            entries = json.loads(text)["_data_files"]
+            splits = {prefix + e["filename"]: e["split"] for e in entries if "split" in e}
+            self.splits |= splits
+            self.marked.update(splits)
+            return [str(entry["filename"]) for entry in entries]
         except (ValueError, KeyError, TypeError):
             place = self.root.place(prefix + STATE)
             raise SourceError(f"{place} is damaged. Save the dataset again.") from None

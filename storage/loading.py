@@ -6,28 +6,43 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.columns.notes import MARK, for_datasets
+from prefect_chunks.storage.columns.tables import concat
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
-from prefect_chunks.storage.parts import inspect_part
-from prefect_chunks.storage.versions import STAMPS, File, job_folder, read_cache, read_manifest
+from prefect_chunks.storage.parts import StoredChunk, inspect_part
+from prefect_chunks.storage.splits import choose
+from prefect_chunks.storage.versions import (
+    STAMPS,
+    File,
+    Manifest,
+    job_folder,
+    read_cache,
+    read_manifest,
+)
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, DatasetDict
 
 _LINK = ".prefect-chunks-link"
 
 
 def load(
-    url: Url, version: int | None = None, *, storage_options: Mapping[str, Any] | None = None
-) -> "Dataset":
+    url: Url,
+    version: int | None = None,
+    *,
+    split: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "Dataset | DatasetDict":
     """The published dataset, or a kept `version` of it: whole, and fresh on every call.
 
+    One that has splits comes as a `DatasetDict`, unless `split` names one.
     Local files are memory-mapped. Remote ones are first downloaded to a temporary folder.
 
     Raises:
@@ -36,14 +51,53 @@ def load(
     """
     folder = job_folder(url, storage_options)
     manifest = read_manifest(folder, version)
-    stamps = read_cache(folder, STAMPS, dict[str, str]) if folder.is_local else None
     try:
-        paths = folder.each(lambda f: checked_path(folder, f.shown, stamps or {}), manifest.files)
-        return open_dataset(paths, manifest.fingerprint)
+        return _by_split(
+            manifest.splits,
+            split,
+            str(folder),
+            lambda name: load_marked(folder, manifest.only(name)),
+        )
     except (FileNotFoundError, DamageError):
         if read_manifest(folder, version).version == manifest.version:
             raise
-    return load(url, version, storage_options=storage_options)  # It was pruned as we read.
+    # It was pruned as we read.
+    return load(url, version, split=split, storage_options=storage_options)
+
+
+def load_marked(folder: Folder, manifest: Manifest) -> "Dataset":
+    """A version's rows in one table, with their splits' names in a column if they have any."""
+    stamps = read_cache(folder, STAMPS, dict[str, str]) if folder.is_local else None
+    paths = folder.each(lambda f: checked_path(folder, f.shown, stamps or {}), manifest.files)
+    return open_dataset(paths, manifest.fingerprint)
+
+
+def load_chunks(chunks: Sequence[StoredChunk], split: str | None) -> "Dataset | DatasetDict":
+    """As `load`, but in memory, for the chunks of an output that is not published."""
+    from datasets import Dataset
+
+    def rows(name: str) -> "Dataset":
+        table = concat([saved.table() for saved in chunks if saved.section.split == name])
+        return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
+
+    return _by_split([saved.section.split for saved in chunks], split, "The trial", rows)
+
+
+def _by_split(
+    splits: Sequence[str], wanted: str | None, place: str, rows: Callable[[str], "Dataset"]
+) -> "Dataset | DatasetDict":
+    from datasets import DatasetDict
+
+    def unmarked(name: str) -> "Dataset":
+        if not name:
+            return rows(name)
+        dataset = rows(name).remove_columns(MARK)
+        _decode_json_exactly(dataset.info.features)
+        return dataset
+
+    if wanted is None and any(splits):
+        return DatasetDict({name: unmarked(name) for name in dict.fromkeys(splits)})
+    return unmarked(choose(splits, wanted, place))
 
 
 def checked_path(

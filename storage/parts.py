@@ -64,6 +64,8 @@ class Section(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the calls cost when they were made, in dollars."""
     families: list[int] | None = None
     """The upper halves of the results' ids. None if there are too many to list."""
+    split: str = ""
+    """Of a chunk of the output, if that has several."""
 
 
 class Part(msgspec.Struct):

@@ -1,6 +1,6 @@
 """From finished chunks to the files of a version, writing as few bytes as possible."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -9,9 +9,12 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from prefect_chunks.storage import embedding
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.features import cast, cast_schema
+from prefect_chunks.storage.columns.notes import LINKED, notes_of
 from prefect_chunks.storage.columns.schemas import same_schema
+from prefect_chunks.storage.columns.tables import conform
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.inventory import Inventory, ParallelMap
@@ -72,13 +75,14 @@ def publish(
 
     earlier = [files_of(chunks, None) for chunks in draft.steps[:-1]]
     files = files_of(draft.steps[-1], draft.schema)
+    schema = draft.schema
     if draft.features:
         has_rows = any(saved.section.rows for saved in draft.steps[-1])
         schema = cast_schema(draft.schema, draft.features, has_rows)
-        uncast = [file for file in files if file.cast is None]
-        casts = map_all(partial(_cast, job.folder, schema, draft.features), uncast)
-        for file, result in zip(uncast, casts, strict=True):
-            file.cast = result
+    uncast = [at for at, file in enumerate(files) if _needs_cast(job.folder, file, draft.features)]
+    cast_one = partial(_cast, job.folder, schema, draft.features)
+    for at, shown in zip(uncast, map_all(cast_one, [files[at] for at in uncast]), strict=True):
+        files[at] = File(files[at].name, files[at].part, shown)
 
     number = history.number + 1
     manifest = Manifest(
@@ -147,8 +151,9 @@ def _lay_out(
                 at += len(run)
                 continue
         group = layout[-1] if layout and isinstance(layout[-1], list) else []
+        same_split = group and group[0].section.split == saved.section.split
         fits = saved.size < _LARGE and size < _JOINED
-        if group and fits and (any_schema or group[0].own_schema == saved.own_schema):
+        if same_split and fits and (any_schema or group[0].own_schema == saved.own_schema):
             group.append(saved)
             size += saved.section.ledger.end - saved.section.ledger.start + saved.size
         else:
@@ -182,10 +187,26 @@ def _store(
     return File(name, write_part(folder, name, schema, contents))
 
 
+def _needs_cast(folder: Folder, file: File, features: Mapping[str, Any]) -> bool:
+    if file.cast:
+        return not all(map(embedding.is_current, file.cast.part.saved(folder, file.cast.name)))
+    schemas = {saved.own_schema: saved.schema for saved in file.part.saved(folder, file.name)}
+    fields = (field for schema in schemas.values() for field in schema)
+    return bool(features) or any((LINKED, "") in notes_of(field) for field in fields)
+
+
 def _cast(folder: Folder, schema: pa.Schema, features: Mapping[str, Any], file: File) -> File:
     name, own = new_data_name("data/cast"), schema.serialize().to_pybytes()
-    contents = (
-        Content(saved.section, own, serialized(cast(saved.table(), schema, features)), b"")
-        for saved in file.part.saved(folder, file.name)
-    )
-    return File(name, write_part(folder, name, schema, contents))
+
+    def contents() -> Iterator[Content]:
+        for saved in file.part.saved(folder, file.name):
+            whole = (
+                cast(saved.table(), schema, features)
+                if features
+                else conform(saved.table(), schema)
+            )
+            for table, taken_in in embedding.embedded(whole):
+                section = msgspec.structs.replace(saved.section, rows=table.num_rows)
+                yield Content(section, own, serialized(table), taken_in)
+
+    return File(name, write_part(folder, name, schema, contents()))

@@ -51,7 +51,12 @@ class File(msgspec.Struct, omit_defaults=True):
     name: str
     part: Part
     cast: "File | None" = None
-    """The same rows after `features`. Readers get that file; later runs reuse this one."""
+    """The same rows after `features`, and with their media's bytes. Readers get that file; later
+    runs reuse this one."""
+
+    @property
+    def split(self) -> str:
+        return self.part.sections[0].split
 
     @property
     def shown(self) -> "File":
@@ -95,6 +100,15 @@ class Manifest(msgspec.Struct):
     def fingerprint(self) -> str:
         """Equal for two versions only if they have the same rows."""
         return digest([file.shown.name for file in self.files])[:16]
+
+    @property
+    def splits(self) -> list[str]:
+        """Their names in order, or only "" if the output has none."""
+        return list(dict.fromkeys(file.split for file in self.files))
+
+    def only(self, split: str) -> "Manifest":
+        """This version with the output of one split."""
+        return msgspec.structs.replace(self, files=[f for f in self.files if f.split == split])
 
     def total(self, count: str) -> int:
         """The output's `rows`, the source's `inputs`, or the `calls` or `errors` of all steps."""
@@ -261,7 +275,10 @@ def fence(folder: Folder) -> None:
 def _state(manifest: Manifest, kept: list[str]) -> bytes:
     """What `datasets.load_from_disk` needs, and our own entry."""
     state: dict[str, Any] = {
-        "_data_files": [{"filename": file.shown.name} for file in manifest.files],
+        "_data_files": [
+            {"filename": file.shown.name} | ({"split": file.split} if file.split else {})
+            for file in manifest.files
+        ],
         "_fingerprint": manifest.fingerprint,
         "_split": None,
         "_format_type": None,

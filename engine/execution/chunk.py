@@ -28,6 +28,7 @@ from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.ledger import Results, new_ids
 from prefect_chunks.storage.parts import Content, StoredChunk, content_of, write_content
+from prefect_chunks.storage.splits import marked
 
 _FEWEST_ROWS_A_BATCH = 200  # Of a stored table. Each record batch costs its readers some time.
 
@@ -171,6 +172,8 @@ class _Attempt:
         table = table.combine_chunks() if small and table.nbytes < 1 << 30 else table
         task = self.task
         section = ledger.section(task.key, config.fingerprint, task.chunk.rows, self.built.reads())
+        if config.is_last:
+            section, table = marked(section, table, task.chunk.split)
         return content_of(section, table, ledger.encode()), table.nbytes
 
     def _require_lined_up(self, results: Results) -> None:

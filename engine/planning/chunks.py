@@ -7,6 +7,7 @@ it, each with the results that were stored for it.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, groupby
 
 import numpy as np
 
@@ -62,6 +63,7 @@ class Chunk:
     slices: list[Slice]
     runs: Runs
     """After `in_batches`, each is one batch."""
+    split: str = ""
 
     @cached_property
     def rows(self) -> int:
@@ -73,7 +75,8 @@ class Chunk:
 
     @property
     def content(self) -> str:
-        return digest([(part.content, part.start, part.stop) for part in self.slices])
+        parts = [(part.content, part.start, part.stop) for part in self.slices]
+        return digest(parts, self.split) if self.split else digest(parts)
 
     def with_inputs(self, convert: Callable[[Input, Piece], Input]) -> "Chunk":
         """The same chunk, with each piece of the source read through another input."""
@@ -92,10 +95,17 @@ def output_of(output: Output, ledger: Ledger | None) -> Chunk:
     content = digest(section.key, section.ledger.checksum, output.remove)
     whole = Slice(output, content, 0, section.rows, chunk.size + output.saved.size)
     if ledger is None:
-        return Chunk([whole], [])
+        return Chunk([whole], [], chunk.split)
     ends = np.searchsorted(ledger.parents(), np.cumsum([rows for _, rows in chunk.runs]))
     counts = np.diff(ends, prepend=0).tolist()
-    return Chunk([whole], [(file, n) for (file, _), n in zip(chunk.runs, counts, strict=True)])
+    runs = [(file, n) for (file, _), n in zip(chunk.runs, counts, strict=True)]
+    return Chunk([whole], runs, chunk.split)
+
+
+def first_indices(chunks: Sequence[Chunk]) -> list[int]:
+    """For each chunk, how many rows of its split come before it."""
+    splits = (own for _, own in groupby(chunks, lambda chunk: chunk.split))
+    return [at for own in splits for at in [0, *accumulate(chunk.rows for chunk in own)][:-1]]
 
 
 def split(slices: Sequence[Slice], rows: int) -> tuple[list[Slice], list[Slice]]:
@@ -116,7 +126,7 @@ def in_batches(chunks: Sequence[Chunk], size: int) -> list[Chunk]:
 
     A batch belongs to the chunk in which it starts.
     """
-    made: list[tuple[list[Slice], Runs]] = []
+    made: list[tuple[list[Slice], Runs, str]] = []
     open_slices: list[Slice] = []
     open_runs: Runs = []
     for chunk in chunks:
@@ -132,7 +142,7 @@ def in_batches(chunks: Sequence[Chunk], size: int) -> list[Chunk]:
         head, rest = split(chunk.slices, moved)
         open_slices += head
         if rest or not moved:
-            made.append((rest, runs))
+            made.append((rest, runs, chunk.split))
         if runs:
             open_slices, open_runs = rest, runs
     return [Chunk(*parts) for parts in made]
@@ -148,7 +158,8 @@ def first_rows(chunks: Sequence[Chunk], limit: int, whole_runs: bool) -> list[Ch
                 runs.append((file, rows if whole_runs else min(rows, limit)))
                 limit -= rows
         count = sum(rows for _, rows in runs)
-        taken.append(chunk if count == chunk.rows else Chunk(split(chunk.slices, count)[0], runs))
+        start = Chunk(split(chunk.slices, count)[0], runs, chunk.split)
+        taken.append(chunk if count == chunk.rows else start)
         if limit <= 0:
             break
     return taken

@@ -95,15 +95,15 @@ def cut_source(
     found = dict(zip(map(id, unknown), scanned, strict=True))
 
     cache, notices, numbers = PlanCache(cut), [], count()
-    slices: list[_Member] = []
+    slices: dict[str, list[_Member]] = {source.split: [] for source in inputs}
     documents: list[_Member] = []
 
     def end_documents() -> None:
         batches = _regroup(documents, Cut(rows=batch_size), known.batches, cache.batches)
-        slices.extend(_joined(*group, next(numbers)) for group in batches)
+        slices[split].extend(_joined(*group, next(numbers)) for group in batches)
         documents.clear()
 
-    file, dataset = 0, ""
+    file, dataset, split = 0, "", ""
     for source in inputs:
         pieces = found[id(source)][1] if id(source) in found else known.pieces[source.identity]
         if source.identity:
@@ -113,28 +113,31 @@ def cut_source(
             cache.column_types[source.label] = types
         notices += formats.notices(source, pieces[0]) if pieces else []
         in_batch = batch_size and formats.is_document(source)
-        if documents and not in_batch:
+        if documents and (not in_batch or source.split != split):
             end_documents()
-        before, dataset = dataset, _dataset_of(source)
-        file = file if dataset and dataset == before else next(numbers)
+        before, dataset, split = (dataset, split), _dataset_of(source), source.split
+        file = file if dataset and (dataset, split) == before else next(numbers)
         for piece in pieces:
             size, content = (
                 max(piece.size, piece.rows * SMALLEST_ROW),
                 formats.content(source, piece),
             )
             whole = Slice(Pieces([(source, piece)]), content, 0, piece.rows, size)
-            (documents if in_batch else slices).append((whole, file))
-    end_documents()
+            (documents if in_batch else slices[split]).append((whole, file))
+    if documents:
+        end_documents()
 
     # Only now is the input's size in memory known, which for compressed columns is far larger.
-    size = _chunk_size(sum(whole.size for whole, _ in slices), workers)
+    size = _chunk_size(sum(whole.size for own in slices.values() for whole, _ in own), workers)
     roomy = msgspec.structs.replace(cut, size=max(cut.size, size))
     chunks = [
-        Chunk([whole for whole, _ in members], [(file, whole.rows) for whole, file in members])
-        for members, _ in _regroup(slices, roomy, known.chunks, cache.chunks, workers)
+        Chunk([whole for whole, _ in members], [(n, whole.rows) for whole, n in members], split)
+        for split, own in slices.items()
+        for members, _ in list(_regroup(own, roomy, known.chunks, cache.chunks, workers))
+        or [([], "")]
     ]
     unpacked = {key: source for key, (source, _) in found.items()}
-    return Source(chunks or [Chunk([], [])], cache, scratch, unpacked, list(dict.fromkeys(notices)))
+    return Source(chunks, cache, scratch, unpacked, list(dict.fromkeys(notices)))
 
 
 def _dataset_of(source: Input) -> str:

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from prefect_chunks.engine.execution.blocks import call_count, keys_of_chunk
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.planning.chunks import Chunk, first_indices
 from prefect_chunks.engine.planning.history import StepHistory
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.index import Hit, Index
@@ -72,7 +71,7 @@ def find_stored(
     identity: Identity, chunks: list[Chunk], form: Any, store: ResultStore, history: StepHistory
 ) -> StepPlan:
     """A plan with the chunks that need no work. `form` is what else shapes a stored chunk."""
-    indices = [0, *accumulate(chunk.rows for chunk in chunks)][:-1]
+    indices = first_indices(chunks)
     keying, seen, keys = identity.keying, Counter[str](), []
     for chunk, index in zip(chunks, indices, strict=True):
         batches = [rows for _, rows in chunk.runs] if keying.batch_size else []

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_chunks.storage.columns.arrays import JSON
+from prefect_chunks.storage.columns.media import kinds_in
 from prefect_chunks.storage.columns.notes import feature_of
 from prefect_chunks.storage.columns.tables import to_python
 
@@ -72,7 +73,7 @@ class Lazy(dict[str, Any]):
 
 
 def media_features(fields: Iterable[pa.Field]) -> dict[str, Any]:
-    return {f.name: feature for f in fields if _is_media(str(feature := feature_of(f)))}
+    return {f.name: feature for f in fields if kinds_in(feature := feature_of(f))}
 
 
 def media_decoders(fields: Iterable[pa.Field]) -> Decoders:
@@ -88,10 +89,6 @@ def media_decoders(fields: Iterable[pa.Field]) -> Decoders:
         return features.decode_column([value], name)[0]
 
     return {name: partial(decode, name) for name in stored}
-
-
-def _is_media(feature: str) -> bool:
-    return any(f"'{kind}'" in feature for kind in ("Image", "Audio", "Video", "Pdf", "Nifti"))
 
 
 def decoded(values: dict[str, Any], decoders: Decoders, batched: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any, overload
 
 from prefect_chunks.engine.options import INHERITED, OF_FUNCTIONS, OF_STEPS, Options
+from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.steps.importing import imported
 from prefect_chunks.storage.errors import UsageError
 
@@ -84,13 +85,10 @@ def step(function: Any = None, **options: Any) -> Any:
     Use it as `step(function, ...)` or as the decorator `@step(...)`. `name` defaults to the
     function's. The other options are those of a job that describe how a function is called.
     """
+    require_known(options, ("name", *OF_STEPS))
     if function is None:
         return functools.partial(step, **options)
     name = options.pop("name", None)
-    if unknown := [option for option in options if option not in OF_STEPS]:
-        raise UsageError(
-            f"A step has no option {unknown[0]!r}. It has name, {', '.join(OF_STEPS)}."
-        )
     Options(**options)  # Refuses a wrong value where the step is written.
     function = imported(function) if isinstance(function, str) else function
     if isinstance(function, Step):

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.storage.columns.arrays import JSON, table_of
-from prefect_chunks.storage.columns.notes import STRICT, feature_of, noted, notes_of, strict
+from prefect_chunks.storage.columns.features import fits
+from prefect_chunks.storage.columns.media import kinds_in
+from prefect_chunks.storage.columns.notes import STRICT, UNFIT, feature_of, noted, notes_of, strict
 from prefect_chunks.storage.columns.schemas import family, is_list
 from prefect_chunks.storage.columns.tables import concat, conform, take
 from prefect_chunks.storage.errors import InexactError, UsageError
@@ -61,21 +63,31 @@ def merge_alike(
 def _like_input(
     field: pa.Field, column: pa.ChunkedArray, given: pa.Field | None
 ) -> tuple[pa.Field, pa.ChunkedArray]:
-    """A returned column in the type of the input column that it replaces, if no value changes."""
+    """A returned column in the type of the input column that it replaces, if no value changes.
+
+    It takes that column's feature too, if the values fit it.
+    """
+    unfit = noted(field.name, field.type, notes_of(field) | {(STRICT, ""), (UNFIT, "")})
+    if not fits(column, own := feature_of(field)):  # An Arrow table may keep its argument's fields.
+        return unfit, column
     if given is None:
         return strict(field), column
     if (STRICT, "") not in notes_of(given):
         notes = notes_of(field) - {(STRICT, "")}
         return noted(field.name, field.type, notes, feature_of(field)), column
+    feature = feature_of(given)
+    if own and not kinds_in(own) & kinds_in(feature):
+        return strict(field), column
     if _alike(field.type, given.type):
         try:
             table = pa.Table.from_arrays([column], schema=pa.schema([field]))
             retyped = conform(table, pa.schema([given]))
-            if given.type == JSON or conform(retyped, table.schema)[0].equals(column):
+            same = given.type == JSON or conform(retyped, table.schema)[0].equals(column)
+            if same and fits(retyped[0], feature):
                 return given, retyped[0]
         except InexactError:
             pass
-    return strict(field), column
+    return unfit if feature and not own else strict(field), column
 
 
 def _alike(found: pa.DataType, wanted: pa.DataType) -> bool:

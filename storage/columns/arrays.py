@@ -19,8 +19,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.storage.columns.notes import ABSENT, MIXED, NULL, Notes, noted
-from prefect_chunks.storage.columns.plain import PLAIN, plain
+from prefect_chunks.storage.columns.media import STORED, image_feature
+from prefect_chunks.storage.columns.notes import ABSENT, IMAGE, MIXED, NULL, Notes, noted
+from prefect_chunks.storage.columns.plain import PLAIN, bases_of, plain
 from prefect_chunks.storage.errors import InexactError
 
 JSON = pa.json_()
@@ -28,7 +29,6 @@ HUGE_INTEGER = pa.decimal128(38, 0)
 EXACT_IN_FLOAT = 2**53
 MOST_STRUCT_FIELDS = 1000  # Objects with more distinct keys are data, not a schema: kept as JSON.
 _DEEPEST_TYPE = 32  # Arrow files allow 64 levels. What lies deeper than this is kept as JSON.
-_IMAGE = "image"
 _NONE = type(None)
 _SIMPLE = {bool: pa.bool_(), float: pa.float64(), dt.date: pa.date32()}
 _INFERRED = {Decimal, dt.timedelta, dt.time}
@@ -72,10 +72,7 @@ def to_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
             array = _build(values, "", notes, 0)
     except (TypeError, ValueError, OverflowError, RecursionError, pa.ArrowException) as error:
         raise InexactError(f"Column {name!r} cannot be stored exactly: {error}.") from None
-    image = {"_type": "Image"}
-    features = {(_IMAGE, ""): image, (_IMAGE, "[]"): {"_type": "List", "feature": image}}
-    feature = next((value for note, value in features.items() if note in notes), None)
-    return noted(name, array.type, notes, feature), array
+    return noted(name, array.type, notes, image_feature(array.type, notes)), array
 
 
 def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
@@ -153,9 +150,10 @@ def _from_objects(
     if all(issubclass(k, dt.timedelta) for k in kinds):
         exact = any(getattr(v, "nanoseconds", 0) for v in values)
         return pa.array(values, pa.duration("ns" if exact else "us"))
-    if any(k.__module__.startswith("PIL.") for k in kinds):
-        notes.add((_IMAGE, path))
     simpler = list(map(plain, values))
+    if all("PIL.Image" in bases_of(k) for k in kinds):
+        notes.add((IMAGE, path))
+        return pa.array(simpler, STORED)
     if set(map(type, simpler)) - {_NONE} == kinds:
         raise TypeError(f"it mixes {' and '.join(sorted(kind.__name__ for kind in kinds))}")
     return _build(simpler, path, notes, depth)

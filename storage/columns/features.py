@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from prefect_chunks.storage.columns.arrays import JSON
-from prefect_chunks.storage.columns.notes import for_datasets, is_special, noted
+from prefect_chunks.storage.columns.media import leaves
+from prefect_chunks.storage.columns.notes import MARK, for_datasets, is_special, noted
 from prefect_chunks.storage.columns.tables import conform
 from prefect_chunks.storage.errors import InexactError, UsageError
 
@@ -40,8 +42,26 @@ def cast_schema(schema: pa.Schema, features: Mapping[str, Any], has_rows: bool) 
         )
         for f in Features.from_dict(features).arrow_schema
     }
-    fields = {} if set(schema.names) <= set(named) else {field.name: field for field in schema}
-    return for_datasets(pa.schema({**fields, **named}.values()))
+    fields = {field.name: field for field in schema}
+    order = [*named, *fields] if fields.keys() - {MARK} <= named.keys() else [*fields, *named]
+    return for_datasets(pa.schema((fields | named)[name] for name in dict.fromkeys(order)))
+
+
+def fits(column: pa.ChunkedArray, feature: Any) -> bool:
+    """Whether values that have a feature's Arrow type also keep to its classes and its shapes."""
+    return all(_fits(*leaf) for chunk in column.chunks for leaf in leaves(chunk, feature))
+
+
+def _fits(array: pa.Array, feature: Mapping[str, Any]) -> bool:
+    if feature["_type"] == "ClassLabel" and pa.types.is_integer(array.type):
+        bounds = pc.min_max(array).as_py()
+        return bool(bounds["min"] >= -1 and bounds["max"] < len(feature["names"]))  # -1: no label.
+    array = getattr(array, "storage", array)
+    for length in feature.get("shape", ()):
+        if length is not None and set(array.value_lengths().drop_null().to_pylist()) - {length}:
+            return False
+        array = array.flatten()
+    return True
 
 
 def cast(table: pa.Table, schema: pa.Schema, features: Mapping[str, Any]) -> pa.Table:

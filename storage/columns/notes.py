@@ -17,6 +17,11 @@ ABSENT = "absent"  # Some objects lack this key.
 NULL = "null"  # Some objects have this key, with a null.
 MIXED = "mixed"  # Values of unlike types, held as JSON.
 STRICT = "strict"  # The column comes from a typed file or a transform, so a mix is a conflict.
+IMAGE = "image"  # A function returned images here.
+LINKED = "linked"  # Some media are stored as a local path, without their bytes.
+UNFIT = "unfit"  # The values replace a column whose feature they do not fit.
+
+MARK = "_split"  # The column in which an output with splits names each row's.
 
 Notes = set[tuple[str, str]]
 _NOTES, _FEATURE, _DATASETS = b"chunks.notes", b"chunks.feature", b"huggingface"

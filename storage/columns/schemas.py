@@ -7,11 +7,13 @@ import pyarrow as pa
 from pyarrow import types
 
 from prefect_chunks.storage.columns.arrays import HUGE_INTEGER, JSON, MOST_STRUCT_FIELDS
+from prefect_chunks.storage.columns.media import image_feature
 from prefect_chunks.storage.columns.notes import (
     ABSENT,
     MIXED,
     NEGATIVE,
     STRICT,
+    UNFIT,
     WIDE,
     Notes,
     feature_of,
@@ -54,6 +56,7 @@ def _join_types(a: pa.DataType, b: pa.DataType, path: str, notes: Notes) -> pa.D
         return a
     if types.is_null(a):
         return b
+    a, b = (kind.storage_type if isinstance(kind, pa.ExtensionType) else kind for kind in (a, b))
     families = {family(a), family(b)}
     if families == {"struct"}:
         return _join_structs(a, b, path, notes)
@@ -95,6 +98,10 @@ def _join_fields(a: pa.Field, b: pa.Field) -> pa.Field:
     notes = notes_of(a) | notes_of(b)
     kind = _join_types(a.type, b.type, "", notes)
     features: list[Any] = [f for field in (a, b) if (f := feature_of(field))]
+    if any((UNFIT, "") in notes_of(field) and not feature_of(field) for field in (a, b)):
+        features = []
+    elif features and all(feature_of(f) == image_feature(f.type, notes_of(f)) for f in (a, b)):
+        features = [image_feature(kind, notes)]  # The fields beside the images may have widened.
     if features and features[0] != features[-1]:
         raise TypeError
     return noted(a.name, kind, notes, features[0] if features else None)

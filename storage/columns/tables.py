@@ -19,8 +19,10 @@ from prefect_chunks.storage.columns.arrays import (
     table_of,
     to_column,
 )
+from prefect_chunks.storage.columns.media import linked_paths
 from prefect_chunks.storage.columns.notes import (
     ABSENT,
+    LINKED,
     NEGATIVE,
     NULL,
     WIDE,
@@ -168,11 +170,16 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def with_ranges(table: pa.Table) -> pa.Table:
-    """The table, with notes on the integers and timestamps that a wider type could not take."""
+    """The table, with notes on the integers and timestamps that a wider type could not take.
+
+    It also notes the columns that name media files in place of holding them.
+    """
     columns = []
     for field, column in zip(table.schema, table.columns, strict=True):
-        notes = notes_of(field)
+        notes = notes_of(field) - {(LINKED, "")}
         _note_ranges(column, "", notes)
+        if any(linked_paths(column, feature_of(field))):
+            notes.add((LINKED, ""))
         columns.append((noted(field.name, field.type, notes, feature_of(field)), column))
     return table_of(columns, table.num_rows)
 
@@ -259,6 +266,19 @@ def to_rows(table: pa.Table) -> list[dict[str, Any]]:
         return [{} for _ in range(table.num_rows)]
     names = table.column_names
     return [dict(zip(names, row, strict=True)) for row in zip(*map(to_python, table), strict=True)]
+
+
+def rows_to_show(table: pa.Table) -> list[dict[str, Any]]:
+    """`to_rows`, with Arrow's own text for a value that Python cannot hold, such as the year 50000."""
+
+    def shown(cell: pa.ChunkedArray) -> Any:
+        try:
+            return to_python(cell)[0]
+        except (OverflowError, ValueError):
+            return " ".join(cell.combine_chunks().to_string().split())[1:-1].strip()
+
+    names = table.column_names
+    return [{name: shown(table[name].slice(at, 1)) for name in names} for at in range(len(table))]
 
 
 def as_table(value: Any) -> pa.Table | None:

@@ -12,16 +12,18 @@ import pyarrow as pa
 
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.columns.notes import MARK
 from prefect_chunks.storage.columns.tables import conform
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.export.receipts import Receipt, Receipts
 from prefect_chunks.storage.export.writers import WRITERS, Tally
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder, open_parent
 from prefect_chunks.storage.local import final_name
+from prefect_chunks.storage.splits import USUAL
 from prefect_chunks.storage.versions import Manifest
 
 SHARD_SIZE = 500_000_000
-_DRAFT = re.compile(r"\.train-\d{5,}-of-\d{5,}\.(parquet|jsonl|csv)\.draft")
+_DRAFT = re.compile(r"(data/)?\.[\w.]+-\d{5,}-of-\d{5,}\.(parquet|jsonl|csv)\.draft")
 _NOT_A_FOLDER = {"json", "ndjson", "tsv", "txt", "xlsx", "arrow", "gz", "zst", "zip"}
 
 
@@ -59,16 +61,15 @@ def export(
     if sharded:
         if whole.url == folder.url:
             raise UsageError(f"{whole} is the job's own folder. Export to another one.")
-        size = sum(saved.size for saved in manifest.saved(folder))
-        count = max(1, min(rows, -(-size // _bytes(shard_size))))
         place, listing = whole, whole.list()
-        names = [f"train-{index:05}-of-{count:05}.{format}" for index in range(count)]
+        groups = _shards(folder, manifest, _bytes(shard_size))
         present = {n: stat for n, stat in listing.items() if _is_data(n)}
         leftovers = [name for name in listing if _DRAFT.fullmatch(final_name(name))]
     else:
         place, name = open_parent(target, storage_options)
-        names, present = [name], {name: stat} if (stat := place.stat(name)) else {}
+        groups, present = [(manifest, [name])], {name: stat} if (stat := place.stat(name)) else {}
         leftovers = _temporary_files(place, name)
+    names = [name for _, own in groups for name in own]
     receipts = Receipts(folder, whole)
     files = _ours(place, present, receipts)
     place.delete(leftovers)
@@ -76,15 +77,40 @@ def export(
     stale = recipes != {name: receipt.recipe for name, receipt in files.items()}
     if stale:
         files = {name: Receipt(recipe, 0, "") for name, recipe in recipes.items()}
-        tables = (conform(saved.table(), manifest.schema) for saved in manifest.saved(folder))
-        for name, share in zip(names, _shares(tables, rows, len(names)), strict=False):
-            content = _content(format, manifest.schema, share, files[name])
-            place.write(_draft(name) if sharded else name, receipts.recording(files[name], content))
+        schema = manifest.schema
+        if sharded and any(manifest.splits):  # The shards' names tell the splits.
+            schema = schema.remove(schema.get_field_index(MARK))
+        for part, own in groups:
+            tables = (conform(saved.table(), schema) for saved in part.saved(folder))
+            for name, share in zip(
+                own, _shares(tables, part.total("rows"), len(own)), strict=False
+            ):
+                content = receipts.recording(
+                    files[name], _content(format, schema, share, files[name])
+                )
+                place.write(_draft(name) if sharded else name, content)
         if sharded:
             _swap_shards(place, list(present), names)
     receipts.settle(place, files)
     marked = sum(receipt.marked for receipt in files.values())
     return Exported(rows, [place.place(name) for name in names], marked, stale)
+
+
+def _shards(folder: Folder, manifest: Manifest, size: int) -> list[tuple[Manifest, list[str]]]:
+    """Each split with the names of its shards.
+
+    `load_dataset` finds other splits than the usual ones only in `data/`, and fails on an empty one.
+    """
+    parts = {split or "train": manifest.only(split) for split in manifest.splits}
+    parts = {split: part for split, part in parts.items() if part.total("rows")} or parts
+    above, groups = "" if parts.keys() <= set(USUAL) else "data/", []
+    for split, part in parts.items():
+        total = sum(saved.size for saved in part.saved(folder))
+        count = max(1, min(part.total("rows"), -(-total // size)))
+        groups.append(
+            (part, [f"{above}{split}-{n:05}-of-{count:05}.parquet" for n in range(count)])
+        )
+    return groups
 
 
 def _kind(target: Folder, shard_size: int | str | None) -> tuple[str, bool]:
@@ -164,7 +190,8 @@ def _content(
 
 
 def _draft(name: str) -> str:
-    return f".{name}.draft"
+    above, slash, file = name.rpartition("/")
+    return f"{above}{slash}.{file}.draft"
 
 
 def _swap_shards(folder: Folder, old: Sequence[str], new: Sequence[str]) -> None:
