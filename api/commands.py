@@ -14,7 +14,8 @@ import msgspec
 from prefect_chunks.display import print_fields, print_json, print_rows, print_table
 from prefect_chunks.engine.options import Options
 from prefect_chunks.storage.cleanup import find_garbage, keep_results_of, remove
-from prefect_chunks.storage.columns.tables import concat, conform, rows_to_show
+from prefect_chunks.storage.columns.showing import rows_to_show
+from prefect_chunks.storage.columns.tables import concat, conform
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import open_job

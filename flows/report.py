@@ -17,7 +17,7 @@ from prefect_chunks.engine.result import Result, failures_in
 from prefect_chunks.engine.state import RunState, StepState
 from prefect_chunks.flows.timeline import timeline
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.columns.tables import rows_to_show
+from prefect_chunks.storage.columns.showing import rows_to_show
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.versions import Manifest
 

@@ -17,6 +17,7 @@ _WORDS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]+")
+_PARTITION = re.compile(r"[^/]*=[^/]*")  # Such a folder becomes a column.
 _NAME = re.compile(r"\w+(\.\w+)*")
 _SHARD = re.compile(rf"({_NAME.pattern})-\d{{5}}-of-\d{{5}}[^/]*\.[^/]*")
 _REMEDY = (
@@ -40,7 +41,7 @@ def of_paths(paths: Sequence[str]) -> list[str]:
     shards = list(map(_by_shard, names))
     readings = [
         shards if set(folders) == {"data"} else [],
-        list(map(_by_words, folders)),
+        [_by_words(_PARTITION.sub("", folder)) for folder in folders],
         list(map(_by_words, names)),
         shards if set(shards) & set(USUAL) else [],
     ]

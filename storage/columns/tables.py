@@ -268,19 +268,6 @@ def to_rows(table: pa.Table) -> list[dict[str, Any]]:
     return [dict(zip(names, row, strict=True)) for row in zip(*map(to_python, table), strict=True)]
 
 
-def rows_to_show(table: pa.Table) -> list[dict[str, Any]]:
-    """`to_rows`, with Arrow's own text for a value that Python cannot hold, such as the year 50000."""
-
-    def shown(cell: pa.ChunkedArray) -> Any:
-        try:
-            return to_python(cell)[0]
-        except (OverflowError, ValueError):
-            return " ".join(cell.combine_chunks().to_string().split())[1:-1].strip()
-
-    names = table.column_names
-    return [{name: shown(table[name].slice(at, 1)) for name in names} for at in range(len(table))]
-
-
 def as_table(value: Any) -> pa.Table | None:
     """An Arrow table, record batch, `DataFrame` or `Dataset` as a typed table; else None."""
     if isinstance(value, pa.Table | pa.RecordBatch):

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from prefect_chunks.storage.columns.arrays import JSON, items_of
-from prefect_chunks.storage.columns.notes import feature_of, for_datasets, noted
+from prefect_chunks.storage.columns.notes import Notes, feature_of, for_datasets, noted
 from prefect_chunks.storage.columns.schemas import family, is_list
 from prefect_chunks.storage.columns.tables import conform, to_python
 from prefect_chunks.storage.errors import InexactError
@@ -100,6 +100,16 @@ def _is_finite(array: Any) -> bool:
     return not floats or bool(pc.all(pc.is_finite(array.cast(pa.float64())), min_count=0).as_py())
 
 
+def _values(name: str, column: Any, notes: Notes | None = None) -> list[Any]:
+    try:
+        return to_python(column, notes)
+    except OverflowError as error:
+        raise InexactError(
+            f"Column {name!r} holds a value that cannot be written as text: {error}. The dataset "
+            "is safe, and nothing was exported. Export to .parquet instead."
+        ) from None
+
+
 def jsonl(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator[Any]:
     for table in _slices(tables, _TEXT_BYTES):
         for name, column in zip(schema.names, table.columns, strict=True):
@@ -108,7 +118,8 @@ def jsonl(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterat
                     f"Column {name!r} holds NaN or infinity, which JSON cannot. The dataset is "
                     "safe, and nothing was exported. Export to .parquet or .csv instead."
                 )
-        rows = zip(*map(to_python, table.columns), strict=True) if schema else [()] * len(table)
+        columns = map(_values, schema.names, table.columns)
+        rows = zip(*columns, strict=True) if schema else [()] * len(table)
         yield _encoder.encode_lines([dict(zip(schema.names, row, strict=True)) for row in rows])
 
 
@@ -140,12 +151,12 @@ def _text(value: Any) -> str | None:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _cells(column: Any, tally: Tally) -> Any:
+def _cells(name: str, column: Any, tally: Tally) -> Any:
     if family(column.type) in ("integer", "floating", "decimal", "bool", "null"):
         return column
     if family(column.type) == "text":
         return _marked(column, tally)
-    values = to_python(column, set())
+    values = _values(name, column, set())
     numbers = pa.array([isinstance(value, int | float) for value in values], pa.bool_())
     return _marked(pa.array(map(_text, values), pa.large_string()), tally, numbers)
 
@@ -171,7 +182,7 @@ def csv(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator
     if names:
         yield _csv_lines([_marked(pa.array([name]), tally) for name in names])
         for table in _slices(tables, _TEXT_BYTES):
-            yield _csv_lines([_cells(column, tally) for _, column in _flattened(table)])
+            yield _csv_lines([_cells(name, column, tally) for name, column in _flattened(table)])
 
 
 Writer = Callable[[pa.Schema, Iterable[pa.Table], Tally], Iterator[Any]]

@@ -144,11 +144,10 @@ def test_a_saved_dataset_gives_only_the_files_that_it_lists(place, tmp_path):
         list_inputs(f"{place}/parts/a")
 
 
-def test_a_dataset_dict_needs_its_split_named(tmp_path):
+def test_a_saved_dataset_dict_is_read_whole_or_by_the_folder_of_one_split(tmp_path):
     split = datasets.Dataset.from_dict({"n": [1]})
     datasets.DatasetDict(train=split, test=split).save_to_disk(tmp_path)
-    with pytest.raises(SourceError, match="splits test, train"):
-        list_inputs(tmp_path)
+    assert [source.split for source in list_inputs(tmp_path)] == ["train", "test"]
     assert rows_of(tmp_path / "train") == [{"n": 1}]
 
 
