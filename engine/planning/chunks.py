@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, groupby
+from typing import Any
 
 import numpy as np
 
@@ -72,6 +73,10 @@ class Chunk:
     @cached_property
     def size(self) -> int:
         return sum(part.size for part in self.slices)
+
+    def __reduce__(self) -> Any:
+        """Without the cached values, which another thread may add while this is being pickled."""
+        return Chunk, (self.slices, self.runs, self.split)
 
     @property
     def content(self) -> str:
