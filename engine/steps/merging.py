@@ -76,7 +76,7 @@ def _like_input(
         notes = notes_of(field) - {(STRICT, "")}
         return noted(field.name, field.type, notes, feature_of(field)), column
     feature = feature_of(given)
-    if own and not kinds_in(own) & kinds_in(feature):
+    if kinds_in(own) - kinds_in(feature):
         return strict(field), column
     if _alike(field.type, given.type):
         try:
@@ -87,7 +87,8 @@ def _like_input(
                 return given, retyped[0]
         except InexactError:
             pass
-    return unfit if feature and not own else strict(field), column
+    # A reused result may carry the classes that the input column had when it was stored.
+    return unfit if feature and not kinds_in(own) else strict(field), column
 
 
 def _alike(found: pa.DataType, wanted: pa.DataType) -> bool:

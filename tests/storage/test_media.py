@@ -99,6 +99,33 @@ def test_a_replaced_column_keeps_its_feature_only_if_every_value_fits(
     assert (made.features["x"], list(made["x"])) == (wanted, after)
 
 
+def test_reused_labels_follow_the_classes_that_the_input_has_now():
+    renamed, fewer = (datasets.ClassLabel(names=list(names)) for names in ("xyz", "xy"))
+    calls = 0
+    for feature, wanted in [
+        (LABELS, LABELS),
+        (renamed, renamed),
+        (INT, INT),
+        (LABELS, LABELS),
+        (fewer, INT),
+    ]:
+        result = run(typed(feature, [0, 1]), lambda row: {"x": row["x"] + 1})
+        assert result.load().features["x"] == wanted
+        calls += result.calls
+    assert calls == 2
+
+
+def test_an_image_replaces_a_column_of_other_media_and_passes_through_a_frame():
+    sound = datasets.Dataset(
+        pa.table({"x": [{"bytes": b"RIFF", "path": "a.wav"}]}),
+        datasets.DatasetInfo(features=datasets.Features({"x": datasets.Audio(decode=False)})),
+    )
+    assert run(sound, lambda row: {"x": grey(3)}).load().features["x"] == datasets.Image()
+    framed = step(lambda frame: frame.assign(y=[grey(4)]), batched=True, batch_format="pandas")
+    made = run(range(1), [framed, lambda row: {"z": shade_of(row["y"])}], "framed").load()
+    assert (made.features["y"], made[0]["z"]) == (datasets.Image(), 4)
+
+
 def test_an_arrow_batch_does_not_carry_classes_over_to_other_numbers():
     def shift(table):
         return table.set_column(0, table.field("x"), pa.array([7, 8]))
