@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from prefect_chunks.engine.result import load_errors as load_errors
     from prefect_chunks.engine.steps.definition import step as step
     from prefect_chunks.loader.loader import Loader as Loader
+    from prefect_chunks.storage.diff import diff as diff
     from prefect_chunks.storage.errors import ChunksError as ChunksError
     from prefect_chunks.storage.loading import load as load
     from prefect_chunks.storage.status import status as status
@@ -32,6 +33,7 @@ _HOMES = {
     "StepCheckpoints": "storage.steps",
     "accept": "engine.corrections",
     "checkpointed": "tasks.checkpointed",
+    "diff": "storage.diff",
     "load": "storage.loading",
     "load_errors": "engine.result",
     "map_chunks": "deployments.serving",

@@ -18,6 +18,7 @@ _COMMANDS = {
     "plan": "Say what a run would reuse and compute, and why. Nothing is called or stored.",
     "status": "Say what is published, and how far the latest run has come.",
     "show": "Print a dataset's schema and first rows, or the rows that were set aside.",
+    "diff": "Print the rows that were added, changed and removed since an earlier version.",
     "accept": "Have the next run keep a step's results although its code has changed.",
     "redo": "Discard a step's results for some rows, so that the next run calls for them.",
     "versions": "List the kept versions.",
@@ -112,6 +113,16 @@ def _parser() -> argparse.ArgumentParser:
     schedule.add_argument("--interval", type=float, metavar="SECONDS", help="Time between runs.")
     made["serve"].add_argument("--name", help="The deployment's name. Default: the output's.")
     made["show"].add_argument("--rows", type=int, default=5, metavar="N", help="Default: 5.")
+    made["show"].add_argument(
+        "--partial", action="store_true", help="Show the rows that an unfinished run has saved."
+    )
+    made["diff"].add_argument("--since", type=int, metavar="N", help="Default: the version before.")
+    made["diff"].add_argument(
+        "--key", type=lambda text: text.split(","), metavar="A,B", help="Columns that name a row."
+    )
+    made["diff"].add_argument(
+        "--rows", type=int, metavar="N", help="Default: 10, or all of them with --json."
+    )
     made["show"].add_argument("--errors", action="store_true", help="Show the rows set aside.")
     made["rollback"].add_argument(
         "number",
@@ -127,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     made["export"].add_argument(
         "--shard-size", metavar="SIZE", help="For a folder. Default: 500MB."
     )
-    for name in ("show", "export"):
+    for name in ("show", "diff", "export"):
         made[name].add_argument(
             "--version", dest="number", type=int, metavar="N", help="Default: the current one."
         )

@@ -16,10 +16,12 @@ from prefect_chunks.engine.options import Options
 from prefect_chunks.storage.cleanup import find_garbage, keep_results_of, remove
 from prefect_chunks.storage.columns.showing import rows_to_show
 from prefect_chunks.storage.columns.tables import concat, conform
+from prefect_chunks.storage.diff import diff as diff_of
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import open_job
 from prefect_chunks.storage.kept import kept_files
+from prefect_chunks.storage.partial import saved_rows
 from prefect_chunks.storage.publish import roll_back
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
@@ -160,6 +162,8 @@ def show(arguments: Namespace) -> None:
     from prefect_chunks.engine.result import published_failures
 
     folder, count = _folder(arguments), max(0, arguments.rows)
+    if arguments.partial and _show_partial(arguments, count):
+        return None
     manifest = read_manifest(folder, arguments.number)
     if arguments.errors:
         failures = published_failures(folder.url, manifest.version, folder.options)
@@ -184,6 +188,44 @@ def show(arguments: Namespace) -> None:
     print_table(["column", "type"], schema.items())
     print()
     print_rows(rows)
+
+
+def _show_partial(arguments: Namespace, count: int) -> bool:
+    """Returns whether there is an unfinished run to show."""
+    if arguments.errors or arguments.number is not None:
+        raise UsageError("--partial shows saved rows. It goes with neither --errors nor --version.")
+    if not (tables := saved_rows(find_job(arguments.output, **_access(arguments)))):
+        return False
+    table = concat([table for _, table in tables])
+    schema = {field.name: str(field.type) for field in table.schema}
+    rows = rows_to_show(table.slice(0, count))
+    if arguments.json:
+        print_json({"version": None, "rows": len(table), "schema": schema, "first_rows": rows})
+    else:
+        print(f"Saved by an unfinished run: {len(table):,} rows\n")
+        print_table(["column", "type"], schema.items())
+        print()
+        print_rows(rows)
+    return True
+
+
+def diff(arguments: Namespace) -> None:
+    folder = _folder(arguments)
+    version = read_manifest(folder, arguments.number).version
+    since = version - 1 if arguments.since is None else arguments.since
+    access: dict[str, Any] = {"version": version, "storage_options": folder.options}
+    table = diff_of(folder.url, since, arguments.key, **access).data.table
+    found = {own["values"]: own["counts"] for own in table.columns[-1].value_counts().to_pylist()}
+    counts = {change: found.get(change, 0) for change in ("added", "changed", "removed")}
+    most = arguments.rows if arguments.rows is not None else len(table) if arguments.json else 10
+    rows = rows_to_show(table.slice(0, max(0, most)))
+    if arguments.json:
+        return print_json({"version": version, "since": since, **counts, "rows": rows})
+    summary = ", ".join(f"{n:,} {change}" for change, n in counts.items() if n) or "no row differs"
+    print(f"From version {since} to {version}: {summary}\n")
+    print_rows(rows)
+    if len(rows) < len(table):
+        print(f"... and {len(table) - len(rows):,} more. --rows or --json prints them.")
 
 
 def versions(arguments: Namespace) -> None:

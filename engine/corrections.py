@@ -107,7 +107,7 @@ def _find_step(
 ) -> tuple[int, str]:
     latest = {record.fingerprint: record.name for record in history.records}
     names = [
-        latest.get(chunks[0].section.fingerprint, f"step {n}") for n, chunks in enumerate(steps, 1)
+        latest.get(chunks[-1].section.fingerprint, f"step {n}") for n, chunks in enumerate(steps, 1)
     ]
     if name in names or (name is None and len(names) == 1):
         return (names.index(name), name) if name else (0, names[0])
@@ -127,7 +127,7 @@ def _behind(chunks: Sequence[StoredChunk], rows: Any, errors: bool) -> tuple[Any
     for saved in chunks:
         section = saved.section
         own = rows[(first_row <= rows) & (rows < first_row + section.rows)] - first_row
-        if len(own) or (errors and section.errors):
+        if not section.appended and (len(own) or (errors and section.errors)):
             ledger = Ledger.read(saved)
             numbers = np.unique(np.searchsorted(np.cumsum(ledger.calls["rows"]), own, "right"))
             calls.append(made := ledger.calls[numbers])

@@ -20,7 +20,7 @@ from prefect_chunks.engine.result import StepCounts
 from prefect_chunks.engine.run import workload
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState, StepState
-from prefect_chunks.storage.errors import SourceError, UsageError
+from prefect_chunks.storage.errors import DamageError, SourceError, UsageError
 from prefect_chunks.storage.folder import Url, open_folder
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.redact import redact
@@ -68,7 +68,7 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
     try:
         plan.refuse_shrinking()
         accept_pending(plan.history, plan.steps, plan.store, plan.generation)
-    except (SourceError, UsageError) as error:
+    except (DamageError, SourceError, UsageError) as error:
         refusal = str(error)
 
     chunks, counts, exact = plan.first_chunks(), {}, True

@@ -64,6 +64,7 @@ class Options:
     depends_on: list[str] = _option(
         [], "Files, folders or URLs that the function reads in a way that cannot be seen."
     )
+    append: bool = _option(False, "Keep published rows whose input has gone, as from an inbox.")
     refresh: bool = _option(False, "Compute every row again, although results are stored.")
     force: bool = _option(False, "Publish even if more than half of the previous input has gone.")
     checkpoints: str | None = _option(None, "A folder or URL for checkpoints, if not the output.")

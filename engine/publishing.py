@@ -1,13 +1,19 @@
 """The end of a run: commit a version, write the export, clean up, and say what was done."""
 
+from contextlib import suppress
+
+from prefect_chunks.engine.appended import store_appended, with_appended_columns
 from prefect_chunks.engine.execution.executor import Executor
 from prefect_chunks.engine.execution.fanout import output_schema
 from prefect_chunks.engine.observer import Observer
 from prefect_chunks.engine.planning.accepting import settle
+from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.result import Access, Result, StepCounts
 from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.cleanup import clear_scratch, tidy
-from prefect_chunks.storage.errors import StorageError
+from prefect_chunks.storage.diff import count_changes
+from prefect_chunks.storage.errors import ChunksError, StorageError
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.publish import Draft, publish
 from prefect_chunks.storage.redact import redact
@@ -18,11 +24,20 @@ def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Exe
     plan, spec, options = state.plan, state.spec, state.spec.options
     assert plan
     job, inventory = plan.job, plan.store.inventory
-    steps = [step.finished() for step in state.steps]
-    draft = Draft(steps, output_schema(state), options.features, plan.generation, observer.run_id)
-    published = publish(job, lease, draft, inventory, options.keep_versions, executor.map)
+    before, published = job.history.head, False
+    if before and plan.appended and not plan.source.rows:
+        observer.log("The source has no rows, so there is nothing new to append.")
+    else:
+        draft = _draft(state, plan, lease, observer.run_id)
+        published = publish(job, lease, draft, inventory, options.keep_versions, executor.map)
     head = job.history.head
     assert head
+    if published:
+        with suppress(ChunksError, FileNotFoundError):  # The version before may be damaged.
+            state.changes = count_changes(job.folder, before, head)
+    if before and state.changes:
+        added, removed = state.changes.added, state.changes.removed
+        observer.log(f"Since version {before.version}: {added:,} rows added, {removed:,} removed.")
     try:
         if spec.is_export:
             from prefect_chunks.storage.export import export
@@ -50,6 +65,14 @@ def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Exe
     return published
 
 
+def _draft(state: RunState, plan: Plan, lease: Lease, run: str) -> Draft:
+    steps = [step.finished() for step in state.steps]
+    schema = with_appended_columns(plan, output_schema(state))
+    appended = store_appended(plan, schema, lease.token) if plan.appended else None
+    origins = to_checked_json(plan.origins.pieces)
+    return Draft(steps, schema, plan.spec.options.features, plan.generation, run, origins, appended)
+
+
 def _counts(step: StepState) -> StepCounts:
     has_cost = step.cost or any(saved.section.cost for saved in step.finished())
     return StepCounts(step.calls, step.calls_reused, step.cost if has_cost else None)
@@ -59,6 +82,7 @@ def result_of(state: RunState, published: bool) -> Result:
     plan, spec = state.plan, state.spec
     assert plan
     version = None if spec.options.limit else plan.job.history.number
+    head = plan.job.history.head if version else None
     chunks = [step.finished() for step in state.steps]
     steps = {s.name: _counts(s) for s in state.steps if s.plan.identity.step.functions}
     costs = [counts.cost for counts in steps.values() if counts.cost is not None]
@@ -66,7 +90,7 @@ def result_of(state: RunState, published: bool) -> Result:
     return Result(
         output=redact(spec.output),
         version=version,
-        rows=sum(saved.section.rows for saved in chunks[-1]),
+        rows=head.total("rows") if head else sum(saved.section.rows for saved in chunks[-1]),
         chunks=sum(map(len, chunks)),
         chunks_reused=sum(len(step.plan.stored) for step in state.steps),
         calls=sum(counts.calls for counts in steps.values()),

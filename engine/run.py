@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
-from prefect_chunks.engine import format_1
+from prefect_chunks.engine import appended, format_1
 from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.execution.executor import Executor, Workload
 from prefect_chunks.engine.execution.fanout import fan_out
@@ -66,6 +66,8 @@ def _run(
     executor = exits.enter_context(closing(make_executor(job, lease, inputs)))
     state.plan = plan = Plan(spec, job, inputs, generation, executor)
     plan.refuse_shrinking()
+    for notice in appended.notices(plan):
+        observer.warn(notice)
     state.reasons = reasons.of_input(plan)
     try:
         accepted = accept_pending(plan.history, plan.steps, plan.store, generation)
@@ -82,6 +84,7 @@ def _run(
         _announce(state, plan, observer)
         if step.plan.todo:
             plan.history.keys = planned.copy()
+            plan.history.last_step, plan.history.run = plan.steps[-1].fingerprint, lease.token[:8]
         _do_step(state, plan, observer, tasks, executor, lease)
         if identity is not plan.steps[-1]:
             chunks = plan.next_chunks(step.plan, step.finished())

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,11 +17,11 @@ from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.cleanup import SCRATCH
 from prefect_chunks.storage.columns.features import as_json
-from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.errors import NoFilesError, NotPublishedError, UsageError
 from prefect_chunks.storage.folder import Folder, open_folder, open_parent
 from prefect_chunks.storage.job import MARKER
 from prefect_chunks.storage.redact import secrets_in
-from prefect_chunks.storage.versions import is_export, job_folder
+from prefect_chunks.storage.versions import Manifest, is_export, job_folder, read_manifest
 
 
 @dataclass(repr=False)
@@ -84,7 +85,21 @@ class JobSpec:
         others = self.output, self.options.checkpoints or self.output
         return [self.folder, *map(open_folder, others)]
 
+    def appends(self, head: Manifest | None) -> bool:
+        """A job that has appended goes on doing so, unless `force` comes without `append`."""
+        return self.options.append or bool(head and head.append and not self.options.force)
+
     def list_inputs(self) -> list[Input]:
+        """Once a job that appends has a version, its source may match no file."""
+        try:
+            return self._list_inputs(missing_ok=False)
+        except NoFilesError:
+            with suppress(NotPublishedError):
+                if not self.options.limit and self.appends(read_manifest(self.folder)):
+                    return self._list_inputs(missing_ok=True) or list_inputs([])
+            raise
+
+    def _list_inputs(self, missing_ok: bool) -> list[Input]:
         if self.held:
             return self.held
         options, first = self.options, self.steps[0].options
@@ -99,6 +114,7 @@ class JobSpec:
             exclude=[folder.url for folder in self.own_folders],
             limit=options.limit and -(-options.limit // whole) * whole,
             batch_format=first.batch_format if self.steps[0].functions else None,
+            missing_ok=missing_ok,
         )
         self.held = [] if self.paths else inputs
         return inputs

@@ -8,6 +8,7 @@ from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.engine.spec import JobSpec
+from prefect_chunks.storage.diff import Changes
 from prefect_chunks.storage.parts import StoredChunk
 
 
@@ -75,6 +76,8 @@ class RunState:
     steps: list[StepState] = field(default_factory=list)
     """Those that the run has reached."""
     reasons: list[str] = field(default_factory=list)
+    changes: Changes | None = None
+    """What the new version has added and removed, if there is one and that was quick to count."""
 
     @property
     def failed_calls(self) -> int:

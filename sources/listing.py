@@ -12,7 +12,7 @@ from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import Input
 from prefect_chunks.sources.walk import MAGIC, Tree, natural
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.errors import SourceError, UsageError
+from prefect_chunks.storage.errors import NoFilesError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder, open_parent
 from prefect_chunks.storage.redact import redact, secrets_in
 
@@ -71,6 +71,7 @@ def list_inputs(
     exclude: Sequence[str] = (),
     limit: int | None = None,
     batch_format: str | None = None,
+    missing_ok: bool = False,
 ) -> list[Input]:
     """The inputs of a source, leaving out the files at or below the URLs in `exclude`.
 
@@ -79,7 +80,7 @@ def list_inputs(
     split stand together.
 
     Raises:
-        SourceError: An entry matches nothing, or a file's format is unknown.
+        SourceError: An entry matches nothing, unless `missing_ok`, or a file's format is unknown.
         UsageError: `format` or `read_options` cannot work.
     """
     names.require_format(format)
@@ -92,10 +93,16 @@ def list_inputs(
         if not is_paths(part):
             return [memory.as_input(part, limit, batch_format)]
         own = [_real(open_folder(url)) for url in exclude]
-        entries = (_entry_files(entry, options_of, own, format) for entry in paths_of(part))
+        entries = []
+        for entry in paths_of(part):
+            try:
+                entries.append(_entry_files(entry, options_of, own, format))
+            except NoFilesError:
+                if not missing_ok:
+                    raise
         described = (_with_formats(files, format) for files in entries)
         files = [file for some in described for file in _with_splits(some, finds_splits)]
-        return splits.in_order(_file_inputs(files, dict(given), finds_splits))
+        return splits.in_order(_file_inputs(files, dict(given), finds_splits)) if files else []
 
     if not isinstance(source, Mapping):
         return inputs_of(source)
@@ -244,7 +251,7 @@ def _files(entry: Url, options: Mapping[str, Any] | None, own: Sequence[str]) ->
     tree.refuse_part_of_table()
     found = dict(tree.matches(pattern) if pattern else tree.files())
     if not found:
-        raise SourceError(
+        raise NoFilesError(
             f"The source {_shown(whole)} matches no file. Check the path. Hidden files do not "
             "count, nor does a job's output unless it is named itself."
         )

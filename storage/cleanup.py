@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.folder import Folder, Stat
 from prefect_chunks.storage.inventory import Inventory, ParallelMap
-from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, Job
+from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, PREVIEW, Job
 from prefect_chunks.storage.kept import KEPT, chunks_in, expired, keep
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.local import final_name
@@ -16,6 +16,7 @@ from prefect_chunks.storage.versions import (
     DIGESTS,
     INFO,
     MANIFEST,
+    ORIGINS,
     PLAN,
     RECEIPTS,
     STAMPS,
@@ -43,17 +44,18 @@ def find_garbage(job: Job) -> Garbage:
     """Sort the job's files. Some of them hold results, which `keep_results_of` saves."""
     history = job.history
     needed = {*history.kept, *(f.name for m in history.kept.values() for f in m.stored)}
+    needed |= {manifest.origins for manifest in history.kept.values()}
     unreadable = history.damage or not history.kept  # Then data files may hold the only copy.
     garbage = Garbage({}, {}, {})
     for name, stat in job.files.items():
         final = final_name(name)
-        versioned = MANIFEST.fullmatch(final) or DATA.fullmatch(final)
+        versioned = MANIFEST.fullmatch(final) or DATA.fullmatch(final) or ORIGINS.fullmatch(final)
         half_written = final != name and (versioned or _REPLACED.fullmatch(final))
         if half_written or (versioned and name not in needed and not unreadable):
             garbage.unused[name] = stat
     for name, stat in job.pending.items():
         final = final_name(name)
-        if match := CHECKPOINT.fullmatch(final):
+        if match := CHECKPOINT.fullmatch(final) or PREVIEW.fullmatch(final):
             spent = int(match[1]) < job.computed
         elif final == GENERATION:
             spent = history.head is not None and job.generation() == history.head.generation

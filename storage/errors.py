@@ -13,6 +13,10 @@ class SourceError(ChunksError, ValueError):
     """The input is missing, malformed, past a limit, or changed while it was being read."""
 
 
+class NoFilesError(SourceError):
+    """An entry of the source matches no file."""
+
+
 class InexactError(ChunksError, ValueError):
     """A value that no column can hold exactly."""
 

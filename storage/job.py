@@ -22,6 +22,7 @@ _TRIAL = "trial:"
 CHECKPOINTS = "_checkpoints"
 # The latest computed version when it was written, the step's fingerprint, then the writer.
 CHECKPOINT = re.compile(r"(\d+)-([0-9a-f]{12})-[0-9a-f]{8}-\d+-[0-9a-f]{8}\.(arrow|calls)")
+PREVIEW = re.compile(r"preview-(\d+)-[0-9a-f]{12}-[0-9a-f]{8}-\d+-[0-9a-f]{8}\.rows")
 
 
 class _Marker(msgspec.Struct):

@@ -11,13 +11,17 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.notes import MARK, for_datasets
 from prefect_chunks.storage.columns.tables import concat
-from prefect_chunks.storage.errors import DamageError
+from prefect_chunks.storage.errors import DamageError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
+from prefect_chunks.storage.partial import saved_rows
 from prefect_chunks.storage.parts import StoredChunk, inspect_part
 from prefect_chunks.storage.splits import choose
+from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.versions import (
     STAMPS,
     File,
@@ -38,17 +42,25 @@ def load(
     version: int | None = None,
     *,
     split: str | None = None,
+    partial: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    checkpoints: Url | None = None,
 ) -> "Dataset | DatasetDict":
     """The published dataset, or a kept `version` of it: whole, and fresh on every call.
 
     One that has splits comes as a `DatasetDict`, unless `split` names one.
     Local files are memory-mapped. Remote ones are first downloaded to a temporary folder.
+    With `partial`, it is the rows that an unfinished run has saved, if there are any. That needs the
+    job's `checkpoints` if they are not in the output.
 
     Raises:
         NotPublishedError: There is no such dataset or version.
         DamageError: A file does not match its checksum.
     """
+    if partial and version is not None:
+        raise UsageError("partial reads a run that has no version yet. Leave one of them out.")
+    if partial and (tables := saved_rows(find_job(url, storage_options, checkpoints))):
+        return _load_tables(tables, split, "The unfinished run")
     folder = job_folder(url, storage_options)
     manifest = read_manifest(folder, version)
     try:
@@ -74,13 +86,19 @@ def load_marked(folder: Folder, manifest: Manifest) -> "Dataset":
 
 def load_chunks(chunks: Sequence[StoredChunk], split: str | None) -> "Dataset | DatasetDict":
     """As `load`, but in memory, for the chunks of an output that is not published."""
+    return _load_tables([(s.section.split, s.table()) for s in chunks], split, "The trial")
+
+
+def _load_tables(
+    tables: Sequence[tuple[str, pa.Table]], split: str | None, place: str
+) -> "Dataset | DatasetDict":
     from datasets import Dataset
 
     def rows(name: str) -> "Dataset":
-        table = concat([saved.table() for saved in chunks if saved.section.split == name])
+        table = concat([table for own, table in tables if own == name])
         return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
 
-    return _by_split([saved.section.split for saved in chunks], split, "The trial", rows)
+    return _by_split([name for name, _ in tables], split, place, rows)
 
 
 def _by_split(

@@ -34,6 +34,10 @@ _WORTH_MAPPING = 1 << 16
 _schema = lru_cache(maxsize=256)(read_schema)
 
 
+Recipe = list[tuple[str, dict[str, str]]]
+"""For each step of a job, its fingerprint and what it read."""
+
+
 class ByteRange(msgspec.Struct, frozen=True, array_like=True):
     start: int = 0
     end: int = 0
@@ -66,6 +70,8 @@ class Section(msgspec.Struct, frozen=True, omit_defaults=True):
     """The upper halves of the results' ids. None if there are too many to list."""
     split: str = ""
     """Of a chunk of the output, if that has several."""
+    appended: Recipe = []
+    """Set only for rows whose input has gone: what made them. Their ledger lists no calls."""
 
 
 class Part(msgspec.Struct):

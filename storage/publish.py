@@ -47,6 +47,10 @@ class Draft:
     features: Mapping[str, Any]
     generation: str
     run: str
+    origins: bytes = b""
+    """The record of its source."""
+    appended: Sequence[StoredChunk] | None = None
+    """The rows whose input has gone, which have been through `features`. None without `append`."""
 
 
 def publish(
@@ -67,8 +71,10 @@ def publish(
                 keepable[file.name] = file if same_cast else File(file.name, file.part)
         keepable |= {f.name: f for files in manifest.earlier for f in files if f.name in intact}
 
-    def files_of(chunks: Sequence[StoredChunk], schema: pa.Schema | None) -> list[File]:
-        layout = _lay_out(chunks, keepable, any_schema=schema is not None)
+    def files_of(
+        chunks: Sequence[StoredChunk], schema: pa.Schema | None, old: Mapping[str, File] = keepable
+    ) -> list[File]:
+        layout = _lay_out(chunks, old, any_schema=schema is not None)
         store = partial(_store, job.folder, job.checkpoints.url, schema)
         stored = iter(map_all(store, [group for group in layout if not isinstance(group, File)]))
         return [group if isinstance(group, File) else next(stored) for group in layout]
@@ -83,22 +89,38 @@ def publish(
     cast_one = partial(_cast, job.folder, schema, draft.features)
     for at, shown in zip(uncast, map_all(cast_one, [files[at] for at in uncast]), strict=True):
         files[at] = File(files[at].name, files[at].part, shown)
+    if draft.appended and history.head:
+        old = (f for f in history.head.files if same_schema(f.part.schema, schema))
+        appended = files_of(draft.appended, schema, {f.name: f for f in old if f.name in intact})
+        splits = [file.split for file in files]  # One that has only appended rows comes first.
+        order = {split: at for at, split in enumerate(dict.fromkeys(splits))}
+        files = sorted([*appended, *files], key=lambda f: (order.get(f.split, -1), f.split))
 
     number = history.number + 1
     manifest = Manifest(
         number, _now(), files, features, draft.generation, draft.run, number, earlier=earlier
     )
+    manifest.append = draft.appended is not None
+    if draft.origins:
+        _record_origins(job, manifest.origins, draft.origins)
     whole = {
         n: m
         for n, m in history.kept.items()
         if inventory.broken.isdisjoint(f.name for f in m.stored)
     }
     damaged = history.damage or len(whole) < len(history.kept)
-    if history.head and history.head.stored == manifest.stored and not damaged:
+    head = history.head
+    if head and (head.stored, head.append) == (manifest.stored, manifest.append) and not damaged:
         return False
     history.kept = whole  # A version that no longer loads is not kept.
     _commit(job, lease, manifest, keep)
     return True
+
+
+def _record_origins(job: Job, name: str, origins: bytes) -> None:
+    """Also for a version that stays, since its input's files may have new names."""
+    if name not in job.files or job.folder.read(name) != origins:
+        job.folder.write(name, [origins])
 
 
 def roll_back(job: Job, lease: Lease, version: int, keep: int) -> Manifest:

@@ -43,6 +43,7 @@ STEPS = "_versions/steps.json"
 DIGESTS = "_versions/digests.json"
 MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
 DATA = re.compile(r"(data/part|data/cast|_results/step)-[0-9a-f]{24}\.arrow")
+ORIGINS = re.compile(r"_versions/source-[0-9a-f]{16}\.json")
 RECEIPTS = re.compile(r"_versions/export-[0-9a-f]{16}\.json")
 _OURS = "_prefect_chunks"
 
@@ -76,6 +77,13 @@ class Manifest(msgspec.Struct):
     origin: str = "run"
     earlier: list[list[File]] = []
     """For each step before the last, the files of its results."""
+    append: bool = False
+    """Whether later runs keep the rows whose input has gone."""
+
+    @property
+    def origins(self) -> str:
+        """The file that lists the pieces of this version's source."""
+        return f"_versions/source-{self.fingerprint}.json"
 
     @property
     def sections(self) -> list[Section]:
@@ -173,6 +181,11 @@ def read_manifest(folder: Folder, version: int | None = None) -> Manifest:
     names: dict[int, str] = {}
     with suppress(FileNotFoundError):
         names = {_number(name): name for name in kept_names(folder)}
+    if not names and folder.stat(STEPS):
+        raise NotPublishedError(
+            f"Nothing is published at {folder}, because no run has finished. Its saved rows can be "
+            "read with load(..., partial=True) or `prefect-chunks show --partial`."
+        )
     if not names:
         raise NotPublishedError(
             f"Nothing is published at {folder}. Check the path, or run the job to its end."

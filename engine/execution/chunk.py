@@ -17,6 +17,7 @@ from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.dispatch import Dispatcher
 from prefect_chunks.engine.execution.failures import Failures
 from prefect_chunks.engine.execution.journal import Journal, new_name
+from prefect_chunks.engine.execution.preview import Preview
 from prefect_chunks.engine.execution.reusing import Reused, with_own_calls
 from prefect_chunks.engine.execution.rows import read_slices
 from prefect_chunks.engine.execution.shared import Stopped
@@ -87,7 +88,9 @@ class _Attempt:
         self.remove = [*step.options.remove_columns, *(config.job_remove if config.is_last else ())]
         self.outcome = Outcome(unseen=set(self.remove))
         self.failures = Failures(context, task.name)
-        self.journal = Journal(context, self.prefix, self.failures)
+        self.preview = Preview(task.chunk, task.key, config, self.prefix, self.remove)
+        self.journal = Journal(context, self.prefix, self.failures, self.preview.write_if_cheap)
+        self._reused: list[Results] = []
         self.dispatcher = Dispatcher(context, self.journal, self.failures)
         self.uncalled: list[int] = []
         """In a dry run, the rows that would be called for."""
@@ -142,7 +145,7 @@ class _Attempt:
             else:
                 self.dispatcher.start(calls)
         self.dispatcher.flush()
-        stored = reused.results()
+        stored = self._reused = reused.results()
         self.outcome.reused = sum(len(results.positions) for results in stored)
         return concat(tables) if tables else table_of([], 0), stored
 
@@ -188,6 +191,9 @@ class _Attempt:
         with self._noting_failure():
             name = new_name(self.prefix, "arrow")
             self.outcome.saved = write_content(self.config.checkpoints, name, content)
+            if not (self.config.is_last or self.config.dry):
+                made = [*self._reused, *self.journal.results()]
+                self.preview.write_if_cheap(made, self.built.reads())
             self.journal.discard()
         return self._end()
 
@@ -196,6 +202,7 @@ class _Attempt:
         self.journal.end()  # Only now: a checkpoint can take longer to write than calls may wait.
         if outcome.saved is None:
             self.journal.save()
+            self.preview.write_rest([*self._reused, *self.journal.results()], self.built.reads())
         self._saver.join()
         dispatcher.report()
         outcome.calls, outcome.rows, outcome.cost = (

@@ -27,7 +27,14 @@ def new_name(prefix: str, suffix: str) -> str:
 class Journal:
     """Collects a chunk's results from any thread, and saves the new ones in the background."""
 
-    def __init__(self, context: WorkerContext, prefix: str, failures: Failures) -> None:
+    def __init__(
+        self,
+        context: WorkerContext,
+        prefix: str,
+        failures: Failures,
+        preview: Callable[[Sequence[Results], dict[str, str]], list[str]],
+    ) -> None:
+        self._preview = preview
         self.rows: deque[Call] = deque()
         """Append a row call here once it has its result."""
         self.tables: deque[Results] = deque()
@@ -126,7 +133,7 @@ class Journal:
         name, ledger = new_name(self._prefix, "calls"), results.ledger
         section = ledger.section("", self._built.config.fingerprint, 0, self._built.reads())
         write_checkpoint(self._folder, name, section, results.table, ledger.encode())
-        return [name]
+        return [name, *self._preview([results], section.reads)]
 
     def discard(self) -> None:
         """Delete the saved calls, once the chunk's checkpoint holds them."""

@@ -66,6 +66,10 @@ class StepHistory(msgspec.Struct):
     """The ids of the results that `redo` has discarded."""
     keys: list[str] = []
     """Of the chunks that the latest run has planned, to say how far it has come."""
+    last_step: str = ""
+    run: str = ""
+    """For `load(partial=True)`: the fingerprint whose chunks are the output, and the latest run that
+    had work to do, as in its checkpoints' names."""
 
     @classmethod
     def read(cls, job: Job) -> "StepHistory":

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from prefect_chunks.engine import format_1
 from prefect_chunks.engine.execution.chunk import ChunkTask
 from prefect_chunks.engine.execution.executor import Executor
+from prefect_chunks.engine.planning import shrinking
+from prefect_chunks.engine.planning.appending import Appended, find_appended, require_same_splits
 from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_batches, output_of
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
+from prefect_chunks.engine.planning.origins import Origins
 from prefect_chunks.engine.planning.source import PlanCache, cut_source
 from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
 from prefect_chunks.engine.planning.store import ResultStore
@@ -16,7 +19,6 @@ from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.checksums import to_checked_json
-from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead
@@ -52,6 +54,9 @@ class Plan:
         )
         self.source.cache.generation = self.last.generation if spec.options.limit else generation
         self.store = ResultStore(job, [step.fingerprint for step in self.steps], executor.map)
+        self.origins = Origins.of(self.source, executor)
+        self.appended: Appended | None = None
+        """None unless the job appends."""
         self._complete_history()
 
     def _complete_history(self) -> None:
@@ -125,13 +130,16 @@ class Plan:
         return ChunkTask(number, name, plan.keys[number], chunk, plan.indices[number], hits)
 
     def refuse_shrinking(self) -> None:
-        head, options, rows = self.job.history.head, self.spec.options, self.source.rows
-        before = head.total("inputs") if head else 0
-        if 2 * rows < before and not options.force and not options.limit:
-            raise SourceError(
-                f"The source has {rows:,} rows, but the published version was made from "
-                f"{before:,}. Nothing was changed. If the rest are meant to go, pass force=True."
-            )
+        """Settle what becomes of the rows whose input has gone: they stay, or few enough go."""
+        head, options = self.job.history.head, self.spec.options
+        if options.limit:
+            return
+        if self.spec.appends(head):
+            intact = self.store.inventory.intact
+            self.appended = find_appended(self.job, self.origins, intact, options.force)
+            require_same_splits(self.appended, self.source.chunks)
+        elif head and not options.force:
+            shrinking.refuse_shrinking(self.job.folder, head, self.origins)
 
     def write(self) -> None:
         """Store what the next run should know, as far as it has changed."""

@@ -25,6 +25,17 @@ def ordinals(counts: Any) -> Any:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
+def occurrences(values: Any) -> Any:
+    """For each value, how many equal ones come before it."""
+    counts = np.zeros(len(values), np.int64)
+    ordered = np.sort(values)
+    if (ordered[1:] == ordered[:-1]).any():
+        counts[np.argsort(values, kind="stable")] = np.arange(len(values)) - np.searchsorted(
+            ordered, ordered
+        )
+    return counts
+
+
 def hashes_of_bytes(values: Iterable[Any]) -> Any:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64)
 
@@ -52,7 +63,8 @@ def _of_values(array: pa.Array) -> Any:
         found = _of_columns(array.flatten(), count)
     elif is_list(kind):
         lengths = array.value_lengths().fill_null(0).to_numpy()
-        sums = np.cumsum(mixed(_of_values(items_of(array)), ordinals(lengths) + 1))
+        places = ordinals(lengths) + 1  # Mixed twice, or two items could swap them unnoticed.
+        sums = np.cumsum(mixed(mixed(_of_values(items_of(array)), places), places))
         found = np.diff(np.append(np.uint64(0), sums)[np.append(0, np.cumsum(lengths))])
     elif family(kind) in ("text", "bytes"):
         found = hashes_of_bytes(array.cast(pa.large_binary()).fill_null(b"").to_pylist())
@@ -61,4 +73,5 @@ def _of_values(array: pa.Array) -> Any:
         found = found[array.offset :]
     else:
         return _of_values(array.cast(pa.string()))
+    found = found.astype(np.uint64) ^ _ODD  # So that a zero or an empty list differs from a null.
     return found * array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else found
