@@ -23,7 +23,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import EMPTY_FLOW, Contender, afresh, compare, python, workplace
+from harness import Contender, afresh, compare, python, workplace
 
 from prefect_chunks.sources.tfrecord import example_class, masked_crc
 
@@ -39,8 +39,8 @@ def count(batch):
 source, output, kind = sys.argv[1:]
 """
 OURS = f"""{COUNT}
-from prefect_chunks import map_chunks
-map_chunks(source, count, output, batched=True, workers=2, format=kind)
+from prefect_chunks import map_direct
+map_direct(source, count, output, batched=True, workers=2, format=kind)
 """
 THEIRS = f"""{COUNT}
 from datasets import load_dataset
@@ -150,7 +150,6 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="without load_dataset")
     options = parser.parse_args()
     with workplace() as folder:
-        compare("Start-up", [EMPTY_FLOW], 2 * options.rounds + 1)
         for extension in options.formats:
             name = f"{FORMATS[extension][1]} (.{extension})"
             for size in options.megabytes if extension != "txt" else []:

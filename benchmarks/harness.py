@@ -42,7 +42,16 @@ class Figure:
 
 
 def python(code: str, *arguments: object) -> list[object]:
-    return [sys.executable, "-c", code, *arguments]
+    """Our scripts are files, as a user's are: the columns that a function reads are in its source."""
+    if "prefect_chunks" not in code:
+        return [sys.executable, "-c", code, *arguments]
+    path = Path(tempfile.mkdtemp(dir=os.environ["BENCHMARK_FOLDER"]), "job.py")
+    path.write_text(code)
+    return [sys.executable, path, *arguments]
+
+
+def as_flow(script: str) -> str:
+    return script.replace("map_direct", "map_chunks")
 
 
 EMPTY_FLOW = Contender(
@@ -78,9 +87,8 @@ def workplace() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Every contender has compiled bytecode.
         os.environ.update(servers.isolated_environment(f"{folder}/prefect"))
-        os.environ.update(
-            HF_HOME=f"{folder}/hf", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1"
-        )
+        os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+        os.environ.update(HF_HOME=f"{folder}/hf", BENCHMARK_FOLDER=folder)
         with servers.prefect() as url:
             os.environ["PREFECT_API_URL"] = url
             yield Path(folder)

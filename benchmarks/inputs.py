@@ -1,8 +1,14 @@
 """Seeded inputs for the benchmarks."""
 
+import ast
 import json
 import random
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 WORDS_A_ROW = 150  # About 1 KB of JSON.
 
@@ -40,3 +46,35 @@ def corpus(folder: Path, rows: int, files: int, words: int = WORDS_A_ROW) -> Non
     each = rows // files
     for number in range(files):
         write_jsonl(folder / f"{number:03}.jsonl", documents(each, words, number * each))
+
+
+def installed_texts() -> Iterator[str]:
+    """Real text that every environment has: the installed Python files, in a seeded order."""
+    paths = sorted(Path(psutil.__file__).parents[1].rglob("*.py"))
+    random.Random(0).shuffle(paths)
+    return (path.read_text(errors="replace") for path in paths)
+
+
+def passages(count: int) -> list[dict]:
+    """Distinct docstrings of the installed packages, from a line to pages long."""
+    found: dict[str, None] = {}
+    for text in installed_texts():
+        with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError):
+            nodes = [
+                n
+                for n in ast.walk(ast.parse(text))
+                if isinstance(n, ast.FunctionDef | ast.ClassDef)
+            ]
+            found |= dict.fromkeys(filter(None, map(ast.get_docstring, nodes[:20])))
+        if len(found) >= count:
+            break
+    return [{"id": number, "text": text} for number, text in enumerate(list(found)[:count])]
+
+
+def pages(size: int) -> Iterator[dict]:
+    """About `size` bytes of the installed packages' text, in rows of at most 4,000 characters."""
+    cut = (text[at : at + 4000] for text in installed_texts() for at in range(0, len(text), 4000))
+    for number, text in enumerate(cut):
+        if (size := size - len(text)) < 0:
+            return
+        yield {"id": number, "text": text}

@@ -1,30 +1,25 @@
 """What a run costs when the work itself is small: start-up, each chunk, each request, each call."""
 
-import shutil
 import sys
 import uuid
 from pathlib import Path
 
 import servers
-from harness import EMPTY_FLOW, Contender, compare, measure, python, remove, s3_server
+from harness import EMPTY_FLOW, Contender, as_flow, compare, measure, python, remove, s3_server
 from proxy import proxy
 
 from prefect_chunks import load
 
 SQUARE = """
-import os, sys
+import sys
 output, rows = sys.argv[1], int(sys.argv[2])
 
 def square(row):
-    assert not (os.environ.get("FAIL") and row["index"] % 1000 == 999)
     return {"square": row["index"] ** 2}
 """
 OURS = f"""{SQUARE}
-from prefect_chunks import ChunksError, map_chunks
-try:
-    map_chunks(range(rows), square, output, chunk_size=int(sys.argv[3]) or None)
-except ChunksError:
-    assert os.environ.get("FAIL")
+from prefect_chunks import map_direct
+map_direct(range(rows), square, output, chunk_size=int(sys.argv[3]) or None)
 """
 PLAIN_PREFECT = f"""{SQUARE}
 import json
@@ -55,31 +50,14 @@ fs.rm(output + "-chunks", recursive=True)
 """
 WAITING = """
 import asyncio, sys, time
-from prefect_chunks import map_chunks
+from prefect_chunks import map_direct
 
 async def ask(row):
     started = time.time()
     await asyncio.sleep(0.05)
     return {"square": row["index"] ** 2, "started": started}
 
-map_chunks(range(int(sys.argv[2])), ask, sys.argv[1], **eval(sys.argv[3]))
-"""
-INDEX = """
-import os, sys
-import pyarrow as pa
-from prefect_chunks.engine.ledger import CALL, Ledger
-from prefect_chunks.engine.reuse import Index
-from prefect_chunks.storage.folder import open_folder
-from prefect_chunks.storage.parts import Section, write_checkpoint
-
-folder, each, holders = open_folder(sys.argv[1]), 100_000, []
-for number in range(int(sys.argv[2]) // each):
-    ledger = Ledger(os.urandom(each * CALL.itemsize)).encode()
-    holders.append(write_checkpoint(folder, str(number), Section("", "", calls=each), pa.table({}), ledger))
-index, loans = Index(holders), []
-for saved in holders:
-    loans += index.lend(Ledger.decode(saved.read(saved.section.ledger)).calls["key"].tobytes())
-assert index.left == 0
+map_direct(range(int(sys.argv[2])), ask, sys.argv[1], **eval(sys.argv[3]))
 """
 
 
@@ -92,9 +70,10 @@ def squares(output, rows: int):
     return check
 
 
-def ours(output: Path, rows: int, chunk_size: int = 0, **settings) -> Contender:
-    command = python(OURS, output, rows, chunk_size)
-    return Contender("prefect-chunks", command, squares(output, rows), remove(output), **settings)
+def ours(output: Path, rows: int, chunk_size: int = 0, flow: bool = False, **settings) -> Contender:
+    name, script = ("as a flow", as_flow(OURS)) if flow else ("prefect-chunks", OURS)
+    command = python(script, output, rows, chunk_size)
+    return Contender(name, command, squares(output, rows), remove(output), **settings)
 
 
 def start_up(folder: Path, scale: float, rounds: int) -> None:
@@ -103,9 +82,16 @@ def start_up(folder: Path, scale: float, rounds: int) -> None:
     (folder / "in.jsonl").write_text("".join(f'{{"index": {n}}}\n' for n in range(100)))
     job = [folder / "in.jsonl", f"{folder}/job.py:square", output]
     command = Contender(
-        "prefect-chunks run", [program, "run", *job], squares(output, 100), remove(output)
+        "prefect-chunks run",
+        [program, "run", *job, "--direct"],
+        squares(output, 100),
+        remove(output),
     )
-    compare("100 rows", [ours(output, 100), EMPTY_FLOW, command], 2 * rounds + 1)
+    compare(
+        "100 rows",
+        [ours(output, 100), command, ours(output, 100, flow=True), EMPTY_FLOW],
+        2 * rounds + 1,
+    )
     others = [
         ["plan", *job],
         *([name, output] for name in ("status", "show", "versions", "verify", "clean")),
@@ -119,12 +105,14 @@ def start_up(folder: Path, scale: float, rounds: int) -> None:
     empty = Contender(EMPTY_FLOW.name, EMPTY_FLOW.command, EMPTY_FLOW.check, environment=alone)
     measure(empty)  # The first start also makes the database.
     compare(
-        "100 rows, with the temporary server", [ours(output, 100, environment=alone), empty], rounds
+        "100 rows, with the temporary server",
+        [ours(output, 100, flow=True, environment=alone), empty],
+        rounds,
     )
 
 
 def chunks(folder: Path, scale: float, rounds: int) -> None:
-    output, kept, rows = folder / "output", folder / "kept", int(20_000 * scale)
+    output, rows = folder / "output", int(20_000 * scale)
     cache = folder / "results"
 
     def check() -> None:
@@ -135,15 +123,8 @@ def chunks(folder: Path, scale: float, rounds: int) -> None:
         {"PREFECT_LOCAL_STORAGE_PATH": str(cache)},
     )
     plain = Contender("plain Prefect, threads", command, check, remove(cache), settings)
-    compare(f"{rows // 10:,} chunks of 10 rows", [ours(output, rows, 10), plain], 1)
-
-    failing = ours(output, rows, 10, environment={"FAIL": "1"})
-    failing.check = lambda: shutil.copytree(output, kept)
-    measure(failing)
-    resumed = ours(output, rows, 10)
-    resumed.prepare = lambda: shutil.rmtree(output) or shutil.copytree(kept, output)
-    plain.name, plain.prepare, plain.rounds = "plain Prefect, all cached", lambda: None, 1
-    compare("Resuming them at 99%", [resumed, plain], rounds)
+    contenders = [ours(output, rows, 10), plain, ours(output, rows, 10, flow=True)]
+    compare(f"{rows // 10:,} chunks of 10 rows", contenders, 1)
 
 
 def s3(folder: Path, scale: float, rounds: int) -> None:
@@ -192,18 +173,10 @@ def calls(folder: Path, scale: float, rounds: int) -> None:
             squares(output, count),
             remove(output),
         )
-        compare(f"{count:,} async calls of 50 ms, {title}", [job, EMPTY_FLOW], rounds)
+        compare(f"{count:,} async calls of 50 ms, {title}", [job], rounds)
         starts = sorted(load(output).data["started"].to_pylist())
         rate = count / (starts[-1] - starts[0] + 0.05)
         print(f"\nFrom the first call to the last: {rate / limit:.0%} of the limit.")
         if "rate" in title:
             shortest = min(b - a for a, b in zip(starts, starts[200:], strict=False))
             print(f"Shortest time for 201 calls: {shortest:.3f} s.")
-
-
-def index(folder: Path, scale: float, rounds: int) -> None:
-    rows = int(10_000_000 * scale)
-    job = Contender(
-        "build it and lend every call", python(INDEX, folder / "index", rows), lambda: None
-    )
-    compare(f"The reuse index for {rows:,} rows", [job], 1)

@@ -17,8 +17,8 @@ files = sorted(glob.glob(source + "/*"))
 {FUNCTIONS}"""
 
 OURS = f"""{START}
-from prefect_chunks import map_chunks
-map_chunks(source, count, output, batched=True)
+from prefect_chunks import map_direct
+map_direct(source, count, output, batched=True)
 """
 
 DATASETS = f"""{START}

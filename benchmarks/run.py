@@ -9,11 +9,13 @@ from pathlib import Path
 
 from harness import Figure, workplace  # isort: skip  It puts the tests' helpers on the path.
 
+import models
 import overheads
+import pipelines
 from reruns import reruns
 from shapes import shapes
 from soak import soak
-from throughput import again, tenfold, throughput, variations
+from throughput import again, by_row, tenfold, throughput, variations
 from typical import typical
 
 HERE = Path(__file__).parent
@@ -45,6 +47,11 @@ def main() -> None:
     parser.add_argument("--no-slow-peers", action="store_true", help="only datasets and pyarrow")
     parser.add_argument("--chart", type=Path, help="an image file for the first table")
     own = [
+        models.embedding,
+        models.tokenizing,
+        by_row,
+        pipelines.steps,
+        pipelines.edit,
         variations,
         typical,
         tenfold,
@@ -54,7 +61,6 @@ def main() -> None:
         overheads.chunks,
         overheads.s3,
         overheads.calls,
-        overheads.index,
         shapes,
         soak,
     ]

@@ -1,14 +1,14 @@
-"""What the flow's own process pays for a job of very many chunks: python benchmarks/scale.py [CHUNKS]
+"""What a run's own process pays for a job of very many chunks: python benchmarks/scale.py [CHUNKS]
 
-The steps follow each other on one job, each in a new process. The chunks are computed without task
-runs, which would only measure Prefect's server; the last step times those on a small job.
+The steps follow each other on one job, each in a new process. They are direct runs, but for the
+last, which times Prefect's task runs on a small job.
 """
 
 import json
 import sys
 from pathlib import Path
 
-from harness import Contender, measure, python, workplace
+from harness import Contender, as_flow, measure, python, workplace
 
 ROWS_A_CHUNK, CHUNKS_A_FILE, TASK_RUNS = 10, 1000, 1000
 JOB = f"""
@@ -20,24 +20,8 @@ job = dict(source=sys.argv[1], transform=square, output=sys.argv[2], chunk_size=
 chunks = int(sys.argv[3])
 """
 PLAN = JOB + "assert plan(**job).chunks == chunks"
-RUN = JOB + "from prefect_chunks import map_chunks\n"
-COMPUTE = f"""{RUN}
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from prefect.task_runners import ThreadPoolTaskRunner
-
-threads = ThreadPoolExecutor(8)
-
-class WithoutTaskRuns(ThreadPoolTaskRunner):
-    def submit(self, task, parameters):
-        future = threads.submit(task.fn, **parameters)
-        return SimpleNamespace(
-            add_done_callback=future.add_done_callback, result=lambda **_: future.result()
-        )
-
-flow = map_chunks.with_options(task_runner=WithoutTaskRuns())
-assert flow(**job, limit=chunks * {ROWS_A_CHUNK}).chunks == chunks
-"""
+RUN = JOB + "from prefect_chunks import map_direct\n"
+COMPUTE = f"{RUN}assert map_direct(**job, limit=chunks * {ROWS_A_CHUNK}).chunks == chunks"
 
 
 def write_input(folder: Path, start: int, end: int) -> None:
@@ -70,19 +54,19 @@ def main(count: int) -> None:
             )
 
         def run(new_chunks: int) -> str:
-            return f"{RUN}assert map_chunks(**job).calls == {new_chunks * ROWS_A_CHUNK}"
+            return f"{RUN}assert map_direct(**job).calls == {new_chunks * ROWS_A_CHUNK}"
 
         print(f"### {count:,} chunks\n\n| | seconds | ms a chunk | peak MB |\n|---|--:|--:|--:|")
         write_input(folder / "large", 0, count)
         step("plan", PLAN, "large", count, publishes=False)
-        step("compute, without task runs", COMPUTE, "large", count, publishes=False)
+        step("compute", COMPUTE, "large", count, publishes=False)
         step("check every checkpoint, publish, clean up", run(0), "large", count)
         step("run again with nothing new", run(0), "large", count)
         write_input(folder / "large", count, count + 1)
         step("run again with one new chunk", run(1), "large", count + 1)
         few = min(count, TASK_RUNS)
         write_input(folder / "small", 0, few)
-        step(f"a whole run of {few:,} chunks, with task runs", run(few), "small", few)
+        step(f"a whole run of {few:,} chunks, with task runs", as_flow(run(few)), "small", few)
 
 
 if __name__ == "__main__":

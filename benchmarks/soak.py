@@ -1,6 +1,5 @@
-"""Kill jobs at random moments, again and again, and check that no row is lost, repeated or changed."""
+"""Kill a job of three steps at random moments, and check that no row is lost, repeated or changed."""
 
-import os
 import random
 import time
 import uuid
@@ -11,18 +10,30 @@ from harness import s3_server
 from jobs import drain, note, numbered, write_jsonl
 from victims import victims
 
-from prefect_chunks import load, map_chunks
+from prefect_chunks import load, map_direct, step
 from prefect_chunks.storage.errors import NotPublishedError
 
 
 def job(folder: str, output: str, chunk_size: int, workers: int, pause: float) -> None:
     def square(row):
-        time.sleep(float(os.environ["PAUSE"]))
+        time.sleep(pause)
         note(f"{folder}/log", row["n"])
         return {"square": row["n"] ** 2, "call": uuid.uuid4().hex}
 
-    os.environ["PAUSE"] = str(pause)
-    map_chunks(f"{folder}/in.jsonl", square, output, chunk_size=chunk_size, workers=workers)
+    def tag(batch):
+        return {"tag": [f"{call}!" for call in batch["call"]]}
+
+    def total(batch):
+        return {
+            "total": [n + square for n, square in zip(batch["n"], batch["square"], strict=True)]
+        }
+
+    steps = [
+        step(square, version="1"),  # Pinned, since the pause changes from run to run.
+        step(tag, batched=True, batch_size=8, independent=True),
+        step(total, batched=True, batch_size=7),
+    ]
+    map_direct(f"{folder}/in.jsonl", steps, output, chunk_size=chunk_size, workers=workers)
 
 
 def published(output: str) -> list[dict]:
@@ -54,7 +65,7 @@ def _soak(place: str, folder: Path, output: str, wanted: int) -> None:
             when = (
                 {"after": chance.uniform(0.15, 1.0) + (0.8 if workers else 0)}
                 if chance.random() < 0.5
-                else {"at_write": chance.randrange(14)}
+                else {"at_write": chance.randrange(30)}
             )
             size, pause = chance.choice([20, 50, 1000]), chance.choice([0, 0.03])
             arguments = [str(folder), output, size, workers, pause]
@@ -63,6 +74,8 @@ def _soak(place: str, folder: Path, output: str, wanted: int) -> None:
             rows = published(output)
             assert [row["n"] for row in rows] in (before, numbers)
             assert all(row["square"] == row["n"] ** 2 for row in rows)
+            assert all(row["tag"] == row["call"] + "!" for row in rows)
+            assert all(row["total"] == row["n"] + row["square"] for row in rows)
             assert all(calls.setdefault(row["n"], row["call"]) == row["call"] for row in rows)
             if [row["n"] for row in rows] == numbers:
                 before, versions = list(numbers), versions + 1

@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.dataset
 import pyarrow.json
 import pyarrow.parquet as pq
-from harness import EMPTY_FLOW, Contender, Figure, afresh, cache, compare, measure, python
+from harness import EMPTY_FLOW, Contender, Figure, afresh, as_flow, cache, compare, measure, python
 from inputs import corpus, documents, word_count, write_jsonl
 
 ROWS_A_GIGABYTE = 975_000
@@ -101,16 +101,20 @@ def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict
     def race(source: Path, files: str, others: list[Contender]) -> dict[str, Figure]:
         bare = contender("bare pyarrow pool", peers.BARE, source, rows)
         title = f"{size} of JSON Lines in {files}, batched"
-        return compare(title, [*pair(source, rows), bare, *others], rounds)
+        flow = contender("prefect-chunks, as a flow", as_flow(peers.OURS), source, rows)
+        return compare(title, [*pair(source, rows), bare, flow, EMPTY_FLOW, *others], rounds)
 
-    headline = race(many, f"{FILES} files", slower_peers(many, rows) if all_peers else [])
-    race(_as_one_file(many), "one file", [])
-    return headline
+    return race(many, f"{FILES} files", slower_peers(many, rows) if all_peers else [])
+
+
+def by_row(folder: Path, scale: float, rounds: int) -> None:
+    many, rows, size = _corpus(folder, scale)
+    compare(f"{size} of JSON Lines, a row function", pair(many, rows, script=peers.by_row), 1)
 
 
 def variations(folder: Path, scale: float, rounds: int) -> None:
     many, rows, size = _corpus(folder, scale)
-    compare(f"{size} of JSON Lines, a row function", pair(many, rows, script=peers.by_row), 1)
+    compare(f"{size} of JSON Lines in one file", pair(_as_one_file(many), rows), rounds)
     for kind in ("parquet", "csv"):
         source = convert(many, folder / kind, kind)
         compare(f"The same rows as {kind}, batched", pair(source, rows, kind), rounds)
@@ -140,12 +144,12 @@ def _again(source: Path, rows: int, rounds: int) -> None:
     job.write_text(peers.FUNCTIONS)
     script = peers.OURS.replace("source, count,", f"source, '{job}:count',")
     program = Path(sys.executable).with_name("prefect-chunks")
-    command = [program, "run", source, f"{job}:count", output, "--batched"]
+    command = [program, "run", source, f"{job}:count", output, "--batched", "--direct"]
 
     def both_ways(count: int, prepare) -> list[Contender]:
         function = contender("prefect-chunks", script, source, count)
         function.prepare = prepare
-        return [function, replace(function, name="prefect-chunks run", command=command), EMPTY_FLOW]
+        return [function, replace(function, name="prefect-chunks run", command=command)]
 
     first = measure(contender("prefect-chunks", script, source, rows))
     print(f"\nThe first run ({source.name}): {first.seconds:.2f} s")

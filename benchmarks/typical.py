@@ -52,8 +52,8 @@ if kind == "dataset":
     source = load_from_disk(source)
 """
 OURS = f"""{START}
-from prefect_chunks import map_chunks
-map_chunks(source, function, output, batched=batched)
+from prefect_chunks import map_direct
+map_direct(source, function, output, batched=batched)
 """
 DATASETS = f"""{START}
 from datasets import load_dataset

@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from prefect_chunks.loader.gather import Column, Rows, packed, storage_of
+from prefect_chunks.storage.columns.narrow import is_narrowed, widened
 from prefect_chunks.storage.columns.schemas import family
 from prefect_chunks.storage.columns.tables import to_python
 from prefect_chunks.storage.errors import UsageError
@@ -111,7 +112,10 @@ FORMATS = {"numpy": _numpy, "torch": _torch, "pandas": _pandas, "arrow": _arrow}
 
 def window(rows: Rows, indices: Any, padding: Any, batch_format: str) -> Cutter:
     """Gather the rows of several batches at once. `padding` is a mask to add, or None."""
-    schema, columns, arrays = rows.schema, rows.columns, rows.take(indices)
+    schema, columns, arrays = rows.schema, list(rows.columns), rows.take(indices)
+    for at in (at for at, field in enumerate(rows.schema) if is_narrowed(field)):
+        field, arrays[at] = widened(schema.field(at), arrays[at])
+        schema, columns[at] = schema.set(at, field), columns[at].widened()
     if padding is not None:
         if PADDING in schema.names:
             raise UsageError(

@@ -5,6 +5,7 @@ all chunks are seen as one stretch of the address space, so a gather is a few ve
 however many files and record batches there are. Only addresses inside those buffers are read.
 """
 
+import copy
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from prefect_chunks.loader.order import Indices
+from prefect_chunks.storage.columns.narrow import wide_type
 from prefect_chunks.storage.columns.schemas import family, is_list
 from prefect_chunks.storage.errors import UsageError
 
@@ -90,6 +92,13 @@ class Column:
             self.ragged_axes = 0 if self.is_dense else items.ragged_axes + 1
             if items.ragged_axes and any(self.shapes(array) is None for array in arrays):
                 self.ragged_axes = 0
+
+    def widened(self) -> "Column":
+        """Describes this column's gathered arrays once they are cast to 64-bit integers."""
+        wide = copy.copy(self)
+        wide.kind = wide.storage = wide_type(self.kind)
+        wide.children = [child.widened() for child in self.children]
+        return wide
 
     def shapes(self, array: pa.Array) -> Indices | None:
         """Each row's lengths along the ragged axes. None if some row's lists differ in length."""

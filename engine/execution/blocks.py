@@ -16,6 +16,7 @@ from prefect_chunks.engine.steps.arguments import media_features
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.sources.records import Columns, Malformed
+from prefect_chunks.storage.columns.narrow import widened_table
 from prefect_chunks.storage.columns.tables import take
 
 _BLOCK_ROWS = 1000
@@ -65,7 +66,7 @@ class Block:
 
     @cached_property
     def table(self) -> pa.Table:
-        return take(self.rows.table(self.keying.columns), np.array(self.good))
+        return widened_table(take(self.rows.table(self.keying.columns), np.array(self.good)))
 
     @cached_property
     def positions(self) -> list[int]:

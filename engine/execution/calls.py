@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from prefect_chunks.engine.execution.blocks import Block
 from prefect_chunks.engine.steps.returns import Returned, table_of_returned
-from prefect_chunks.storage.columns.arrays import to_column
 from prefect_chunks.storage.columns.exact import exact_column
+from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.ledger import CALL, Ledger, Results, Shape
 
 
@@ -73,6 +73,8 @@ def results_of(
 
 def results_of_rows(calls: Sequence[Call], exact: bool) -> Results:
     returned = [pair for call in calls for pair in call.returned]
-    table = table_of_returned([row for row, _ in returned], exact_column if exact else to_column)
+    table = table_of_returned(
+        [row for row, _ in returned], exact_column if exact else narrow_column
+    )
     counts = [len(call.returned) for call in calls]
     return results_of(calls, counts, [shape for _, shape in returned], table)

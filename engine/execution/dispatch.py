@@ -24,8 +24,9 @@ from prefect_chunks.engine.steps.arguments import (
     decoded,
     media_decoders,
 )
-from prefect_chunks.storage.columns.arrays import keys_of, to_column
+from prefect_chunks.storage.columns.arrays import keys_of
 from prefect_chunks.storage.columns.exact import exact_column
+from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.columns.tables import concat, take
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Dispatcher:
     @cached_property
     def _application(self) -> Application:
         config, options = self._built.config, self._options
-        make_column = to_column if config.is_last else exact_column
+        make_column = narrow_column if config.is_last else exact_column
         remove = [*options.remove_columns, *config.job_remove]
         return Application(
             self._built.functions(), options, self._caller.invoke, make_column, remove

@@ -27,7 +27,7 @@ from prefect_chunks.engine.steps.returns import (
     yielded,
 )
 from prefect_chunks.sources.records import Row
-from prefect_chunks.storage.columns.arrays import to_column
+from prefect_chunks.storage.columns.narrow import narrow_column, widened_table
 from prefect_chunks.storage.ledger import Shape
 
 Invoke = Callable[[Function, Sequence[Any], Snapshot], Awaitable[Any]]
@@ -84,7 +84,7 @@ class Application:
         for function in self.functions:
             before = batch_before(argument)
             result = await self.invoke(function, self._arguments(argument, indices), storable)
-            make_column = self.make_column if alone else to_column
+            make_column = self.make_column if alone else narrow_column
             table, shape = from_batch_call(result, argument, before, rows, make_column)
             if alone:
                 return table, shape
@@ -93,7 +93,10 @@ class Application:
             current = merge_alike(inputs, np.arange(table.num_rows), table, shape, gone)
             made = {*chained.columns, *shape.columns}
             chained = _chained(tuple(n for n in current.column_names if n in made), chained, shape)
-            argument, rows = batch_of_table(current, self.options.batch_format), current.num_rows
+            argument, rows = (
+                batch_of_table(widened_table(current), self.options.batch_format),
+                current.num_rows,
+            )
             if not rows:
                 break
         assert current is not None

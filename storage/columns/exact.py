@@ -15,8 +15,8 @@ from prefect_chunks.storage.columns.arrays import (
     JSON,
     json_array,
     table_of,
-    to_column,
 )
+from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.columns.notes import (
     MIXED,
     NEGATIVE,
@@ -52,8 +52,8 @@ def _is_altered(kind: pa.DataType, values: list[Any]) -> bool:
 
 
 def exact_column(name: str, values: Any) -> Column:
-    """`to_column`, but as JSON where that keeps a value which the column's type would alter."""
-    field, array = to_column(name, values)
+    """`narrow_column`, but as JSON where that keeps a value which the column's type would alter."""
+    field, array = narrow_column(name, values)
     if type(values) is list and _json_keeps(field.type) and _is_altered(field.type, values):
         return _as_json(name, values)
     return field, array
@@ -89,7 +89,7 @@ def with_natural_types(table: pa.Table) -> pa.Table:
 
     def converted(field: pa.Field, column: Any) -> Column:
         if any(flag == MIXED for flag, _ in notes_of(field)):
-            return to_column(field.name, values_of(field, column))
+            return narrow_column(field.name, values_of(field, column))
         return field, column
 
     return _each(table, converted)

@@ -19,6 +19,7 @@ MIXED = "mixed"  # Values of unlike types, held as JSON.
 STRICT = "strict"  # The column comes from a typed file or a transform, so a mix is a conflict.
 IMAGE = "image"  # A function returned images here.
 LINKED = "linked"  # Some media are stored as a local path, without their bytes.
+NARROWED = "narrowed"  # Returned as 64-bit integers, and stored as smaller ones.
 UNFIT = "unfit"  # The values replace a column whose feature they do not fit.
 
 MARK = "_split"  # The column in which an output with splits names each row's.
