@@ -15,7 +15,7 @@ test: $(BIN)/python
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 lint: $(BIN)/python
-	@$(INSTALL) --group lint
+	@$(INSTALL) --extra llm --requirements pyproject.toml --group lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

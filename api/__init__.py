@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from prefect_chunks.engine.result import Result as Result
     from prefect_chunks.engine.result import load_errors as load_errors
     from prefect_chunks.engine.steps.definition import step as step
+    from prefect_chunks.llm.chat import chat as chat
     from prefect_chunks.loader.loader import Loader as Loader
     from prefect_chunks.storage.errors import ChunksError as ChunksError
     from prefect_chunks.storage.loading import load as load
@@ -31,6 +32,7 @@ _HOMES = {
     "Result": "engine.result",
     "StepCheckpoints": "storage.steps",
     "accept": "engine.corrections",
+    "chat": "llm.chat",
     "checkpointed": "tasks.checkpointed",
     "load": "storage.loading",
     "load_errors": "engine.result",

@@ -19,6 +19,7 @@ from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import open_job
 from prefect_chunks.storage.kept import kept_files
+from prefect_chunks.storage.pending import UNUSED
 from prefect_chunks.storage.publish import roll_back
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
@@ -257,7 +258,8 @@ def clean(arguments: Namespace) -> None:
     with nullcontext((job, None)) if arguments.dry_run else holding as (job, lease):
         garbage = find_garbage(job)
         pending = garbage.spent | (garbage.unpublished if arguments.unpublished else {})
-        unused = garbage.unused | (kept_files(job) if arguments.results else {})
+        answers = {name: stat for name, stat in job.files.items() if UNUSED.fullmatch(name)}
+        unused = garbage.unused | (kept_files(job) | answers if arguments.results else {})
         places = {job.folder.place(name): stat.size for name, stat in unused.items()}
         places |= {job.checkpoints.place(name): stat.size for name, stat in pending.items()}
         kept = 0 if arguments.unpublished else len(garbage.unpublished)

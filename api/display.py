@@ -44,6 +44,8 @@ def print_fields(fields: Mapping[str, Any]) -> None:
     def shown(value: Any) -> str:
         if isinstance(value, bool):
             return "yes" if value else "no"
+        if isinstance(value, float):
+            return f"{value:,.4f}"
         return (
             f"{value:,}"
             if isinstance(value, int)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prefect_chunks.engine import format_1
+from prefect_chunks.engine.costs import require_prices
 from prefect_chunks.engine.execution.executor import LocalExecutor
 from prefect_chunks.engine.execution.fanout import fan_out
 from prefect_chunks.engine.observer import Tasks
@@ -18,7 +19,7 @@ from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.result import StepCounts
 from prefect_chunks.engine.run import workload
 from prefect_chunks.engine.spec import JobSpec
-from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.state import RunState, StepState, may_spend
 from prefect_chunks.storage.errors import SourceError, UsageError
 from prefect_chunks.storage.folder import Url, open_folder
 from prefect_chunks.storage.job import Job
@@ -43,6 +44,8 @@ class DryRun:
     """The value of `version` that stands for the code of the first step as it is now."""
     refusal: str | None = None
     """Why the run would not start."""
+    cost: float | None = None
+    """Dollars, by what stored calls cost. None if no step has a cost, or one's is not known yet."""
 
 
 def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
@@ -64,12 +67,14 @@ def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
 def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
     state, refusal = RunState(plan.spec, plan=plan, reasons=reasons.of_input(plan)), None
     try:
+        require_prices(plan.spec)
         plan.refuse_shrinking()
         accept_pending(plan.history, plan.steps, plan.store, plan.generation)
     except (SourceError, UsageError) as error:
         refusal = str(error)
 
     chunks, counts, exact = plan.first_chunks(), {}, True
+    is_priced = True
     unknown = 0.0  # Rows that earlier steps have yet to make.
     for identity in plan.steps:
         state.steps.append(step := StepState(plan.of_step(identity, chunks), executor.shared))
@@ -78,7 +83,11 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
             state.reasons.append(reasons.unexplained(plan, step.plan))
         calls = step.plan.calls + math.ceil(unknown / (identity.keying.batch_size or 1))
         if identity.step.functions:
-            counts[step.name] = StepCounts(calls, step.plan.calls_reused)
+            usual = plan.usual_cost(identity)
+            cost = calls * usual if usual else None
+            counts[step.name] = StepCounts(calls, step.plan.calls_reused, cost)
+            if calls and usual is None and may_spend(identity.step, identity.code):
+                is_priced = False
         if identity is plan.steps[-1]:
             break
         if step.plan.todo:  # The next step's keys need this one's stored results in today's order.
@@ -95,6 +104,7 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
         chunks = plan.next_chunks(step.plan, step.finished())
 
     calls = sum(step.calls for step in counts.values())
+    costs = [step.cost for step in counts.values() if step.cost is not None]
     if calls and plan.needs_upgrade:
         refusal = refusal or str(format_1.stop(redact(plan.spec.output)))
     return DryRun(
@@ -108,6 +118,7 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
         reasons=reasons.shortened(state.reasons),
         code_version=plan.steps[0].code_version,
         refusal=refusal,
+        cost=sum(costs) if costs and is_priced else None,
     )
 
 

@@ -13,11 +13,12 @@ from datetime import timedelta
 
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.result import Result
-from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.state import RunState, StepState, in_dollars
 from prefect_chunks.storage.parts import StoredChunk
 
 _LOG_SECONDS = 30.0
 _LAST_UPDATE_SECONDS = 3.0
+_LONG_WAIT_SECONDS = 10.0
 _logger = logging.getLogger("prefect_chunks")
 _logger.setLevel(_logger.level or logging.INFO)
 
@@ -58,6 +59,15 @@ class Progress:
     def done(self) -> int:
         return self._step.rows_stored + self._step.rows_done
 
+    def long_waits(self) -> Iterator[str]:
+        """A notice whenever a service makes the step wait for long, until the step has ended."""
+        told = 0.0
+        while not self.ended.wait(0.5):
+            until = self._step.resume_at
+            if until > max(told, time.time()) + _LONG_WAIT_SECONDS:
+                told, length = until, timedelta(seconds=round(until - time.time()))
+                yield f"{self._label}Waiting {length}, as the service asked. Finished calls are saved."
+
     def line(self) -> str:
         step = self._step
         rate = step.rows_done / max(time.monotonic() - self.started, 1e-3)
@@ -67,7 +77,7 @@ class Progress:
         parts.append(f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.2f} rows/s")
         if step.plan.stored:
             parts.append(f"{len(step.plan.stored):,} chunks reused")
-        return ", ".join(parts)
+        return ", ".join([*parts, *in_dollars(step)])
 
 
 class Observer:
@@ -92,7 +102,12 @@ class Observer:
     @contextmanager
     def showing(self, progress: Progress) -> Iterator[None]:
         """Report from threads of their own, so that a slow terminal or server delays no chunk."""
-        threads = [in_background(display) for display in self.displays(progress)]
+
+        def tell_of_waits() -> None:
+            for notice in progress.long_waits():
+                self.warn(notice)
+
+        threads = [in_background(one) for one in (*self.displays(progress), tell_of_waits)]
         try:
             yield
         finally:
@@ -142,8 +157,9 @@ def summary(state: RunState, result: Result) -> str:
     by_step = ", ".join(f"{name} {step.calls:,}" for name, step in result.steps.items())
     by_step = f" ({by_step})" if len(result.steps) > 1 else ""
     aside = f" {result.errors:,} rows were set aside." if result.errors else ""
+    money = f" {', '.join(in_dollars(state))}." if in_dollars(state) else ""
     return (
         f"{head}. {result.calls:,} calls made{by_step}, {result.calls_reused:,} reused; "
         f"{result.chunks_reused:,} of {result.chunks:,} chunks reused; "
-        f"{time.time() - state.started:.1f} s.{aside}"
+        f"{time.time() - state.started:.1f} s.{money}{aside}"
     )

@@ -55,6 +55,7 @@ class Options:
     timeout: float | None = _option(None, "Seconds after which an async call is given up.", 1e-6)
     rate_limit: str | None = _option(None, "The most calls for the whole run, such as 600/minute.")
     max_errors: int = _option(0, "Failed calls to set aside before the run fails.", 0)
+    budget: float | None = _option(None, "Dollars at which this run stops and keeps its work.", 0.0)
     limit: int | None = _option(
         None, "Try only this many rows and publish nothing. The full run reuses the calls.", 1
     )

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from prefect_chunks.engine import format_1
+from prefect_chunks.engine.costs import recording_dollars, require_prices
 from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.execution.executor import Executor, Workload
 from prefect_chunks.engine.execution.fanout import fan_out
@@ -20,6 +21,7 @@ from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.engine.publishing import publish_run, result_of
 from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.serving import serving
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState, StepState
 from prefect_chunks.sources.model import Input
@@ -52,6 +54,7 @@ def _run(
 ) -> Result:
     spec, options = state.spec, state.spec.options
     spec.refuse_foreign_export()
+    require_prices(spec)
     inputs = spec.list_inputs()
     seen = _published_generation(spec) if options.refresh else ""
     holding = open_job(spec.folder, observer.waiting, options.checkpoints, options.storage_options)
@@ -73,6 +76,7 @@ def _run(
         plan.write_history()
         raise
 
+    exits.enter_context(recording_dollars(state, lease))
     chunks, planned = plan.first_chunks(), list[str]()
     for identity in plan.steps:
         step = StepState(plan.of_step(identity, chunks), executor.shared)
@@ -82,7 +86,9 @@ def _run(
         _announce(state, plan, observer)
         if step.plan.todo:
             plan.history.keys = planned.copy()
-        _do_step(state, plan, observer, tasks, executor, lease)
+        config = workload(plan, step.plan, executor, job.checkpoints, lease.token).config
+        with serving(state, config, lease, observer.log):
+            _do_step(state, plan, observer, tasks, executor, lease)
         if identity is not plan.steps[-1]:
             chunks = plan.next_chunks(step.plan, step.finished())
     plan.history.keys = planned

@@ -69,7 +69,8 @@ class JobSpec:
     @cached_property
     def secrets(self) -> frozenset[str]:
         given = [vars(self.options), self.output, self.paths, [s.given for s in self.steps]]
-        return frozenset(secrets_in(given)).union(*(f.secrets for f in self.fingerprints))
+        found = [own.secrets for own in self.fingerprints] + [set(s.secrets) for s in self.steps]
+        return frozenset(secrets_in(given)).union(*found)
 
     def refuse_foreign_export(self) -> None:
         """Before any call: a file that has no job beside it cannot be ours to replace."""

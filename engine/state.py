@@ -5,10 +5,21 @@ from dataclasses import dataclass, field
 
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.execution.shared import Shared
+from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.engine.spec import JobSpec
+from prefect_chunks.engine.steps.definition import Step
 from prefect_chunks.storage.parts import StoredChunk
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.6f}".rstrip("0")
+
+
+def may_spend(step: Step, code: Fingerprint) -> bool:
+    """Whether it is a service, or its code uses this package, as a call of `spend` does."""
+    return bool(step.service) or any("prefect_chunks" in found.packages for found in code.walkers)
 
 
 class StepState:
@@ -20,14 +31,27 @@ class StepState:
         self._before = self._counters()
         self._after: tuple[float, ...] | None = None
         self._ended = [0.0, 0.0, 0.0]
+        self.answered = 0
+        """Calls that a service made in bulk, whose results the chunks then find stored."""
+        self._bulk_cost = self._reused_cost = 0.0
+        self._stored_cost = sum(saved.section.cost for saved in plan.stored.values())
+        self._planned = plan.calls
 
     def _counters(self) -> tuple[float, ...]:
         return self._shared.rows.value, self._shared.calls.value, self._shared.dollars.value
 
     def add(self, number: int, outcome: Outcome) -> None:
         self.outcomes[number] = outcome
+        self._reused_cost += outcome.reused_cost
         own = outcome.rows, outcome.calls, outcome.cost
         self._ended = [total + more for total, more in zip(self._ended, own, strict=True)]
+
+    def add_bulk(self, calls: int, amount: float) -> None:
+        """Count calls that a service made outside any chunk."""
+        self.answered += calls
+        self._shared.dollars.add(amount)
+        self._ended[2] += amount
+        self._bulk_cost += amount
 
     def end(self) -> None:
         """From here on, what the run counts is another step's."""
@@ -44,16 +68,36 @@ class StepState:
 
     @property
     def calls(self) -> int:
-        return int(self._count(1))
+        return int(self._count(1)) + self.answered
+
+    @property
+    def calls_left(self) -> int:
+        return max(0, self._planned - self.calls)
 
     @property
     def cost(self) -> float:
+        """Dollars so far."""
         return self._count(2)
+
+    @property
+    def projected(self) -> float:
+        """The dollars by the step's end, if the calls that are left cost what those so far did."""
+        return self.cost * (1 + self.calls_left / self.calls) if self.calls else self.cost
+
+    @property
+    def saved(self) -> float:
+        """What the results that were reused so far cost when they were made."""
+        return self._stored_cost + max(0, round(self._reused_cost - self._bulk_cost, 9))
+
+    @property
+    def resume_at(self) -> float:
+        """The time until which a service has asked the step to wait."""
+        return self._shared.resume_at.value
 
     @property
     def calls_reused(self) -> int:
         whole = sum(saved.section.calls for saved in self.plan.stored.values())
-        return whole + sum(outcome.reused for outcome in self.outcomes.values())
+        return whole + max(0, sum(o.reused for o in self.outcomes.values()) - self.answered)
 
     def problems(self) -> list[str]:
         return [outcome.problem for _, outcome in sorted(self.outcomes.items()) if outcome.problem]
@@ -77,5 +121,28 @@ class RunState:
     reasons: list[str] = field(default_factory=list)
 
     @property
+    def cost(self) -> float:
+        return sum(step.cost for step in self.steps)
+
+    @property
+    def projected(self) -> float:
+        """By the end of the current step: later ones are not planned yet."""
+        return sum(step.projected for step in self.steps)
+
+    @property
+    def saved(self) -> float:
+        return sum(step.saved for step in self.steps)
+
+    @property
     def failed_calls(self) -> int:
         return sum(o.failed_calls for step in self.steps for o in step.outcomes.values())
+
+
+def in_dollars(state: RunState | StepState) -> list[str]:
+    """Phrases for what was spent, is projected and was saved. Empty where nothing has a cost."""
+    phrases = [f"{dollars(state.cost)} spent"] if state.cost or state.saved else []
+    if state.projected > state.cost:
+        phrases.append(f"{dollars(state.projected)} projected")
+    if state.saved:
+        phrases.append(f"{dollars(state.saved)} saved by reuse")
+    return phrases

@@ -11,6 +11,7 @@ from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, Job
 from prefect_chunks.storage.kept import KEPT, chunks_in, expired, keep
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.local import final_name
+from prefect_chunks.storage.pending import DOLLARS
 from prefect_chunks.storage.versions import (
     DATA,
     DIGESTS,
@@ -25,7 +26,7 @@ from prefect_chunks.storage.versions import (
 
 SCRATCH = "scratch"
 _UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
-_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS
+_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS, DOLLARS
 _REPLACED = re.compile("|".join([*map(re.escape, _RECORDS), RECEIPTS.pattern, KEPT.pattern]))
 
 

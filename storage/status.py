@@ -14,6 +14,7 @@ from prefect_chunks.storage.inventory import take_inventory
 from prefect_chunks.storage.job import CHECKPOINT, MARKER, Job
 from prefect_chunks.storage.kept import chunks_in, kept_files
 from prefect_chunks.storage.lease import holder
+from prefect_chunks.storage.pending import read_dollars, waiting_for
 from prefect_chunks.storage.versions import STATE, STEPS, job_folder, read_cache
 
 
@@ -35,6 +36,13 @@ class Status:
     """Calls that are saved in checkpoints, for a later run to reuse."""
     kept_bytes: int
     """The size of the results that no kept version uses, which stay for `keep_results` days."""
+    cost: float | None
+    """The dollars that the latest run has spent so far. None if no call has had a cost."""
+    cost_projected: float | None
+    cost_saved: float | None
+    """What the results that it reused had cost."""
+    pending: list[str]
+    """A line for each batch of requests that a provider has, and a run has yet to collect."""
 
 
 def find_job(
@@ -57,6 +65,7 @@ def status(
     pending = [s.section for s in chunks_in(job.checkpoints, [(n, job.pending[n]) for n in names])]
     stored = [*pending, *(s for manifest in job.history.kept.values() for s in manifest.sections)]
     keys = (read_cache(job.folder, STEPS, _LastPlan) or _LastPlan()).keys
+    dollars = read_dollars(job)
     return Status(
         running=holder(job.folder) is not None,
         version=head.version if head else None,
@@ -67,6 +76,10 @@ def status(
         chunks_done=len({s.key for s in stored}.intersection(keys)),
         unpublished_calls=sum(s.calls for s in pending),
         kept_bytes=sum(stat.size for stat in kept_files(job).values()),
+        cost=dollars.spent if dollars else None,
+        cost_projected=dollars.projected if dollars else None,
+        cost_saved=dollars.saved if dollars else None,
+        pending=waiting_for(job),
     )
 
 

@@ -51,3 +51,20 @@ def prefect_server():
     with servers.prefect() as url, temporary_settings({PREFECT_API_URL: url}):
         os.environ["PREFECT_API_URL"] = url
         yield url
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    """A stand-in for OpenAI and Anthropic, at which both SDKs point. Retries and polls are quick."""
+    from provider import serving
+
+    from prefect_chunks.engine.execution import calling
+    from prefect_chunks.llm import batches
+
+    monkeypatch.setattr(calling, "_FIRST_BACKOFF", 0.005)
+    monkeypatch.setattr(batches, "FIRST_PAUSE", 0.005)
+    monkeypatch.setattr(batches, "LISTING_SECONDS", 0.05)
+    with serving() as stand_in:
+        for name, value in stand_in.environment.items():
+            monkeypatch.setenv(name, value)
+        yield stand_in

@@ -2,38 +2,28 @@
 
 import asyncio
 import contextvars
-import email.utils
 import inspect
-import os
 import queue
 import random
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from concurrent import futures
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
+from prefect_chunks.engine.execution.diagnosis import diagnose
+from prefect_chunks.engine.execution.loop import Loop, event_loop
 from prefect_chunks.engine.execution.shared import Flag, Rate, Shared, Stopped
+from prefect_chunks.engine.execution.throttle import Throttle
 from prefect_chunks.engine.steps.definition import Function
 from prefect_chunks.engine.steps.returns import Snapshot, yielded
-from prefect_chunks.storage.errors import InexactError
 
 T = TypeVar("T")
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 60.0
 _LEASE_SECONDS = 0.2  # Between looks at a lease that has expired and may yet be renewed.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-_starting = threading.Lock()
-
-
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the life of the process, because async clients are bound to their first loop."""
-    with _starting:
-        if (pid := os.getpid()) not in _loops:
-            _loops[pid] = loop = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="prefect-chunks", daemon=True).start()
-        return _loops[pid]
+_RELEASE_SECONDS = 1.0  # A call that blocks the loop must not keep a stopped run from exiting.
 
 
 @dataclass(frozen=True)
@@ -63,6 +53,13 @@ class Caller:
         self._threads = 0
         self._hiring = threading.Lock()
         self._tasks: set[Any] = set()
+        self._throttle = Throttle() if limits.concurrency else None
+
+    @cached_property
+    def _loop(self) -> Loop:
+        loop = event_loop()
+        loop.users.add(self)
+        return loop
 
     def start(self, call: Coroutine[Any, Any, None]) -> None:
         """Run a call, which reports its own outcome. Blocks while enough calls are waiting."""
@@ -70,7 +67,7 @@ class Caller:
             return _run_through(call)
         self._room.acquire()
         if self._on_loop:
-            _event_loop().call_soon_threadsafe(self._schedule, call)
+            self._loop.call_soon_threadsafe(self._schedule, call)
             return
         context = contextvars.copy_context()
         self._queue.put(lambda: context.run(_run_through, call))
@@ -103,6 +100,9 @@ class Caller:
             self._queue.put(None)
         for task in list(self._tasks):
             task.get_loop().call_soon_threadsafe(task.cancel)
+        if "_loop" in vars(self):
+            released = asyncio.run_coroutine_threadsafe(self._loop.release(self), self._loop)
+            futures.wait([released], _RELEASE_SECONDS)
 
     async def invoke(self, function: Function, arguments: Sequence[Any], snapshot: Snapshot) -> Any:
         """What the function returns, awaited if need be, with a `snapshot` of each row it yields."""
@@ -115,7 +115,7 @@ class Caller:
         awaited = self._awaited(result, arguments[0], snapshot)
         if self._on_loop:
             return await awaited
-        return asyncio.run_coroutine_threadsafe(awaited, _event_loop()).result()
+        return asyncio.run_coroutine_threadsafe(awaited, self._loop).result()
 
     async def _awaited(
         self, result: Awaitable[Any] | AsyncIterator[Any], argument: Any, snapshot: Snapshot
@@ -136,30 +136,50 @@ class Caller:
         Raises:
             Stopped: The run is ending, or the call's chunk is `abandoned`.
         """
-        number = 0
+        shared, number = self._shared, 0
         while True:
-            if self._rates:
+            if self._rates or self._throttle or shared.resume_at.value:
                 await self._turn(abandoned)
-            while abandoned.is_set or not self._shared.may_act:
-                await self._pause(_LEASE_SECONDS, abandoned)
+            verdict = None
             try:
+                while abandoned.is_set or not shared.may_act:
+                    await self._pause(_LEASE_SECONDS, abandoned)
+                if shared.dollars.value >= shared.budget.value:
+                    shared.stop.set()
+                    raise Stopped
                 return await attempt(number)
             except Exception as error:
-                if number == self.limits.retries or isinstance(error, InexactError):
+                verdict = diagnose(error)
+                is_last = number == self.limits.retries or verdict.kind in ("final", "fatal")
+                if verdict.wait and (verdict.kind == "throttled" or not is_last):
+                    wait = min(verdict.wait, _LONGEST_BACKOFF) if is_last else verdict.wait
+                    shared.resume_at.raise_to(time.time() + wait)
+                if is_last:
                     raise
-                backoff = min(_FIRST_BACKOFF * 2 ** min(number, 30), _LONGEST_BACKOFF)
-                delay = retry_after(error) + random.uniform(backoff / 2, backoff)
-            await self._pause(delay, abandoned)
+            finally:
+                if self._throttle:
+                    self._throttle.leave(verdict is not None and verdict.kind == "throttled")
+            backoff = min(_FIRST_BACKOFF * 2 ** min(number, 30), _LONGEST_BACKOFF)
+            await self._pause(verdict.wait + random.uniform(backoff / 2, backoff), abandoned)
             number += 1
 
     async def _turn(self, abandoned: Flag) -> None:
-        """Wait for the rates to allow a call. One call watches the clock; the others queue."""
+        """Wait until the service and the rates allow a call. One call watches; the others queue."""
 
         async def wait() -> None:
-            for limiter, rate in self._rates:
-                self._require_wanted(abandoned)
-                while delay := limiter.take_turn(rate):
-                    await self._pause(delay, abandoned)
+            while (delay := self._shared.resume_at.value - time.time()) > 0:
+                await self._pause(delay, abandoned)
+            while self._throttle and (has_room := self._throttle.enter()):
+                await self._pause(None, abandoned, has_room)
+            try:
+                for limiter, rate in self._rates:
+                    self._require_wanted(abandoned)
+                    while delay := limiter.take_turn(rate):
+                        await self._pause(delay, abandoned)
+            except BaseException:
+                if self._throttle:
+                    self._throttle.leave(throttled=False)
+                raise
 
         if self._on_loop:
             async with self._loop_turns:
@@ -168,9 +188,9 @@ class Caller:
             with self._turns:
                 await wait()
 
-    async def _pause(self, seconds: float, abandoned: Flag) -> None:
-        """Sleep, but no longer than the call is wanted."""
-        flags = abandoned, self._shared.stop
+    async def _pause(self, seconds: float | None, abandoned: Flag, *others: Flag) -> None:
+        """Sleep until the time is up or one of `others` is set, but no longer than the call is wanted."""
+        flags = abandoned, self._shared.stop, *others
         if self._on_loop:
             waiting = [flag.on_loop() for flag in flags]
             await asyncio.wait(waiting, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -193,21 +213,3 @@ def _called(function: Function, arguments: Sequence[Any], snapshot: Snapshot) ->
 def _run_through(call: Coroutine[Any, Any, None]) -> None:
     for _ in call.__await__():
         raise RuntimeError("A call that is not on the event loop cannot wait for it.")
-
-
-def retry_after(error: BaseException) -> float:
-    """The seconds that a service asked us to wait, in the places where clients put them."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore
-        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
-    else:
-        headers = getattr(response, "headers", None) or getattr(error, "headers", None)
-    named = {str(k).lower(): v for k, v in headers.items()} if hasattr(headers, "items") else {}
-    value = named.get("retry-after", getattr(error, "retry_after", None))
-    if value is None:
-        return retry_after(error.__cause__) if error.__cause__ else 0
-    with suppress(TypeError, ValueError):
-        return max(0.0, float(value))
-    with suppress(TypeError, ValueError):
-        return max(0.0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
-    return 0

@@ -1,5 +1,6 @@
 """Doing one chunk of one step: key its rows, reuse what is stored, call for the rest, and save."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -43,6 +44,8 @@ class ChunkTask:
     hits: list[Hit]
     again: bool = False
     """Whether this run may have started the chunk before, on a worker that died."""
+    dollars_left: float = math.inf
+    """Of the budget when the chunk was handed out, for a worker that cannot see the run's count."""
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Outcome:
     rows: int = 0
     """Input rows that are finished."""
     cost: float = 0
+    reused_cost: float = 0
     unseen: set[str] = field(default_factory=set)
     """The names in `remove_columns` that no input row had."""
     digests: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
@@ -143,6 +147,7 @@ class _Attempt:
         self.dispatcher.flush()
         stored = reused.results()
         self.outcome.reused = sum(len(results.positions) for results in stored)
+        self.outcome.reused_cost = sum(float(r.ledger.calls["cost"].sum()) for r in stored)
         return concat(tables) if tables else table_of([], 0), stored
 
     def _reject_malformed(self, block: Block, is_parsed: bool) -> None:

@@ -131,12 +131,13 @@ class Dispatcher:
     async def _observed(self, calls: Sequence[Call], values: Any, work: Awaitable[T]) -> T:
         """Note what the function reads and spends."""
         recorder = self._built.recorder
-        paying, token = payer.set(partial(self._pay, calls)), recorder.start(values)
+        paying = payer.set(partial(self._pay, calls))
+        token = None if self._built.step.service else recorder.start(values)
         try:
             return await work
         finally:
             payer.reset(paying)
-            if reads := recorder.stop(token):
+            if token and (reads := recorder.stop(token)):
                 self._bind(calls, reads)
 
     def _bind(self, calls: Sequence[Call], reads: dict[str, str]) -> None:

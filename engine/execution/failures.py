@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from prefect_chunks.engine.execution.blocks import Block
 from prefect_chunks.engine.execution.context import WorkerContext
+from prefect_chunks.engine.execution.diagnosis import diagnose
 from prefect_chunks.engine.execution.shared import Flag
 from prefect_chunks.sources.records import Malformed
 from prefect_chunks.storage.errors import ChunksError, InexactError
@@ -13,6 +14,7 @@ from prefect_chunks.storage.ledger import Failure
 from prefect_chunks.storage.redact import environment_secrets, redact
 
 _PLUMBING = ("prefect_chunks.", "asyncio.", "concurrent.futures.")
+REFUSED = "The provider would refuse every call. Check the key, the model's name and the balance."
 Where = Sequence[tuple[Block, int]]
 """The input rows of one call: each one's block, and its index there."""
 
@@ -22,8 +24,8 @@ class RowCountError(ChunksError):
 
 
 def stops_the_run(error: BaseException) -> bool:
-    """Whether further calls would be paid for and lost too, so that `max_errors` is no excuse."""
-    return isinstance(error, InexactError | RowCountError)
+    """Whether further calls would be refused, or paid for and lost, whatever `max_errors` says."""
+    return isinstance(error, InexactError | RowCountError) or diagnose(error).kind == "fatal"
 
 
 class Failures:
@@ -62,6 +64,8 @@ class Failures:
             batch = f"the batch of {len(rows)} rows from " if len(rows) > 1 else ""
             where = f" at {batch}{rows[0][0].rows.place(rows[0][1])}"
         line, trace = explain(error, self._built.config.secrets)
+        if diagnose(error).kind == "fatal":
+            line, trace = f"{line}\n{REFUSED}", ""
         self.problem = self.problem or f"{self._name} failed{where}: {line}\n{trace}".strip()
 
 

@@ -1,11 +1,13 @@
 """One task for each chunk of a step, submitted through a bounded window."""
 
+import math
 import queue
 import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -16,9 +18,10 @@ from prefect_chunks.engine.execution.failures import explain
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.observer import Tasks
 from prefect_chunks.engine.planning.reasons import accept_command
-from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.state import RunState, StepState, dollars, may_spend
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.errors import RunFailedError, SchemaConflictError
+from prefect_chunks.storage.ledger import Ledger
 
 MOST_FAILURES_IN_A_ROW = 8
 _PROGRESS_SECONDS = 0.05  # Rows that finish inside a chunk make room for more, so it is looked for.
@@ -40,13 +43,15 @@ def fan_out(
     waiting, running, conflict = deque(step.plan.todo), 0, None
     ended: queue.SimpleQueue[tuple[int, Future[Outcome]]] = queue.SimpleQueue()
     rows_started = failures_in_a_row = 0
-    failed_calls = state.failed_calls
+    failed_calls, limit = state.failed_calls, _dollar_limit(state)
+    shared.budget.set(limit)
+    shared.resume_at.set(0)
 
     while waiting or running:
         check_lease()
         while waiting and slots.has_room(running, rows_started - step.rows_done) and ended.empty():
             task = plan.task(step.plan, waiting.popleft())
-            job = slots.job_for(task, failed_calls)
+            job = slots.job_for(replace(task, dollars_left=limit - state.cost), failed_calls)
             future = tasks.submit(task.name, step.plan.key(task.id), job)
             future.add_done_callback(partial(lambda n, done: ended.put((n, done)), task.id))
             running, rows_started = running + 1, rows_started + task.chunk.rows
@@ -63,7 +68,8 @@ def fan_out(
                     joiner.add(outcome.saved.schema, name)
             except SchemaConflictError as error:
                 conflict = error
-            if conflict or outcome.stops_the_run:
+            is_spent = state.cost >= limit and not (outcome.saved or outcome.problem)
+            if conflict or outcome.stops_the_run or is_spent:
                 shared.stop.set()
             if shared.stop.is_set or failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
                 waiting.clear()
@@ -72,12 +78,42 @@ def fan_out(
         joined(state, options.features)  # Names the same chunks, whichever finished first.
         raise _kept(conflict, state)
     if len(step.by_chunk()) < len(step.plan.chunks):
-        raise RunFailedError(_failure(step, state))
+        raise (
+            RunFailedError(_failure(step, state))
+            if step.problems() or state.cost < limit
+            else over_budget(state)
+        )
+    if step.calls and not any(saved.section.calls for saved in step.finished()):
+        first = next(f for saved in step.finished() for f in Ledger.read(saved).failures)
+        raise RunFailedError(
+            f"Every call of {step.name} failed, so nothing was published, whatever max_errors allows. "
+            f"The first, at {first.place}: {first.error}\n{first.traceback}".strip()
+        )
     if failed_calls > options.max_errors:  # On a cluster, chunks cannot count together.
         raise RunFailedError(
             f"{failed_calls} calls failed, more than max_errors={options.max_errors}, so nothing "
             f"was published.\n{_how_to_resume(state)}"
         )
+
+
+def _dollar_limit(state: RunState) -> float:
+    """A step that seems to cost nothing may run on a spent budget, until it does spend."""
+    budget, identity = state.spec.options.budget, state.steps[-1].plan.identity
+    if budget is None:
+        return math.inf
+    is_paid = may_spend(identity.step, identity.code)
+    return budget if is_paid else max(budget, state.cost + 1e-9)
+
+
+def over_budget(state: RunState) -> RunFailedError:
+    step = state.steps[-1]
+    rest = step.projected - step.cost
+    need = f", for about {dollars(rest)}" if rest else ""
+    return RunFailedError(
+        f"The run has spent {dollars(state.cost)}, and budget={state.spec.options.budget:g} allows no "
+        f"further call, so nothing was published. {step.name} has {step.calls_left:,} calls left{need}. "
+        "Finished work is saved. Run again, with the same budget or a larger one, to go on."
+    )
 
 
 def joined(state: RunState, mixable: Collection[str] | None) -> Joiner:

@@ -88,6 +88,7 @@ class RemoteStep:
             self.lease.check()
             shared, limits = Shared(), self.limits
             shared.errors.set(errors)
+            shared.budget.set(task.dollars_left)
             rates = (shared.job_rate, limits.job_rate), (shared.step_rate, limits.step_rate)
             for limiter, rate in rates:
                 if rate:  # The chunk before this one may have just used this share's turn.

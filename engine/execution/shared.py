@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 
 Rate = tuple[float, float]
 """So many calls in so many seconds."""
-_NUMBERS = 8
+_NUMBERS = 9
 
 
 class Stopped(BaseException):
@@ -104,6 +104,10 @@ class Counter:
             self._memory.cells[self._cell] += amount
             return self.value
 
+    def raise_to(self, value: float) -> None:
+        with self._memory.locked():
+            self.set(max(self.value, value))
+
 
 class RateLimiter:
     def __init__(self, memory: _Memory, cell: int) -> None:
@@ -147,8 +151,13 @@ class Shared:
         self.calls = Counter(memory, 3)
         self.dollars = Counter(memory, 4)
         self.job_rate, self.step_rate = RateLimiter(memory, 5), RateLimiter(memory, 6)
+        self.budget = Counter(memory, 7)
+        """The `dollars` from which no call starts."""
+        self.resume_at = Counter(memory, 8)
+        """The time until which a service has asked the running step to wait."""
         if is_new:
             self.lease_expires.set(math.inf)
+            self.budget.set(math.inf)
 
     @property
     def may_act(self) -> bool:

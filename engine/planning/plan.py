@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import chain
 
 from prefect_chunks.engine import format_1
 from prefect_chunks.engine.execution.chunk import ChunkTask
@@ -108,6 +109,14 @@ class Plan:
         if plan.todo and step.step.functions:
             look_up(plan, self.store, self.history, self._executor, self._readable)
         return plan
+
+    def usual_cost(self, step: Identity) -> float | None:
+        """The dollars a call of a step's stored results, or else of its latest earlier version's."""
+        earlier = (self.store.recent(r.fingerprint) for r in self.history.of(step, self.steps))
+        for chunks in chain([self.store.everything(step.fingerprint)], earlier):
+            if calls := sum(saved.section.calls for saved in chunks):
+                return sum(saved.section.cost for saved in chunks) / calls
+        return None
 
     def _readable(self, chunk: Chunk) -> Chunk:
         return chunk.with_inputs(self.source.readable)

@@ -34,6 +34,11 @@ class ResultStore:
             self._kept[fingerprint] = kept_chunks(self._job, [fingerprint])
         return self.chunks(fingerprint) + self._kept[fingerprint]
 
+    def add(self, saved: StoredChunk) -> None:
+        """Let later look-ups find calls that this run has stored outside any chunk."""
+        self.everything(saved.section.fingerprint)
+        self._kept[saved.section.fingerprint].append(saved)
+
     def _checkpoints(self, fingerprint: str) -> list[str]:
         matches = filter(None, map(CHECKPOINT.fullmatch, self._job.pending))
         return [match[0] for match in matches if match[2] == fingerprint[:12]]

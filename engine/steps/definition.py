@@ -4,12 +4,13 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, overload
 
 from prefect_chunks.engine.options import INHERITED, OF_FUNCTIONS, OF_STEPS, Options
 from prefect_chunks.engine.steps.importing import imported
+from prefect_chunks.engine.steps.service import Service
 from prefect_chunks.storage.errors import UsageError
 
 ASYNC_CONCURRENCY = 16
@@ -48,6 +49,11 @@ class Step:
     functions: tuple[Function, ...]
     given: Mapping[str, Any]
     """The options that differ from the defaults, or that the step is not to inherit."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Its values for options that neither it nor its job sets."""
+    secrets: tuple[str, ...] = ()
+    then: "Step | None" = None
+    """A step that always follows it."""
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"
@@ -59,6 +65,10 @@ class Step:
     @functools.cached_property
     def options(self) -> Options:
         return Options(**self.given)
+
+    @functools.cached_property
+    def service(self) -> Service | None:
+        return next((call for call in self.calls if isinstance(call, Service)), None)
 
     @property
     def calls(self) -> list[Callable[..., Any]]:
@@ -94,7 +104,7 @@ def step(function: Any = None, **options: Any) -> Any:
     Options(**options)  # Refuses a wrong value where the step is written.
     function = imported(function) if isinstance(function, str) else function
     if isinstance(function, Step):
-        return Step(name or function.name, function.functions, {**function.given, **options})
+        return replace(function, name=name or function.name, given={**function.given, **options})
     if not callable(function):
         raise UsageError(f"step() takes a function or a class, not a {type(function).__name__}.")
     return Step(name or name_of(function), (Function(function, {}),), options)
@@ -152,6 +162,7 @@ def _flattened(transform: Any) -> Iterator[Any]:
         yield from (found for item in transform for found in _flattened(item))
     elif callable(transform):
         yield transform
+        yield from _flattened(transform.then if isinstance(transform, Step) else None)
     else:
         raise UsageError(
             f"The transform is a {type(transform).__name__}. Give a function, a class, a step, a "
@@ -163,7 +174,9 @@ def _with_job(given: Step, inherited: dict[str, Any], fn_kwargs: Mapping[str, An
     own, (call,) = given.options.fn_kwargs, given.calls
     function = Function(call, _accepted(call, {**fn_kwargs, **own}))
     _require_taken(own, [function], f"the step {given.name}")
-    return Step(given.name, (function,), {**inherited, **given.given, "fn_kwargs": {}})
+    of_job = {k: v for k, v in inherited.items() if v != getattr(Options(), k)}
+    options = {**given.defaults, **of_job, **given.given, "fn_kwargs": {}}
+    return replace(given, functions=(function,), given=options)
 
 
 def _uniquely_named(steps: list[Step]) -> Iterator[Step]:

@@ -13,7 +13,7 @@ from jobs import drain, failing, note, noted, numbered, squared, squarer
 
 from prefect_chunks import load_errors, map_direct
 from prefect_chunks.engine.execution import journal
-from prefect_chunks.engine.execution.calling import retry_after
+from prefect_chunks.engine.execution.diagnosis import diagnose
 from prefect_chunks.storage.errors import RunFailedError
 
 
@@ -39,6 +39,9 @@ def test_a_retry_repeats_only_its_call_on_a_fresh_row_after_the_wait_asked_for(o
 
 
 def test_retry_after_is_read_as_seconds_or_a_date_from_any_client():
+    def retry_after(error):
+        return diagnose(error).wait
+
     date = email.utils.formatdate(time.time() + 100, usegmt=True)
     assert 90 < retry_after(too_many_requests(date)) <= 100
     assert retry_after(urllib.error.HTTPError("", 429, "", {"retry-after": "7"}, None)) == 7
@@ -175,10 +178,10 @@ def test_a_chunk_that_runs_for_long_keeps_few_files_and_all_its_calls(out, log, 
 def test_chunks_that_start_together_share_one_event_loop(monkeypatch):
     from concurrent.futures import ThreadPoolExecutor
 
-    from prefect_chunks.engine.execution import calling
+    from prefect_chunks.engine.execution import loop
 
-    real = asyncio.new_event_loop
-    monkeypatch.setattr(calling, "_loops", {})
-    monkeypatch.setattr(asyncio, "new_event_loop", lambda: time.sleep(0.05) or real())
+    real = loop.Loop
+    monkeypatch.setattr(loop, "_loops", {})
+    monkeypatch.setattr(loop, "Loop", lambda: time.sleep(0.05) or real())
     with ThreadPoolExecutor(4) as threads:
-        assert len(set(threads.map(lambda _: calling._event_loop(), range(4)))) == 1
+        assert len(set(threads.map(lambda _: loop.event_loop(), range(4)))) == 1

@@ -1,0 +1,60 @@
+"""A step's function that is the client of a paid service, such as `chat`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from prefect_chunks.storage.folder import Folder
+
+
+class Answer(NamedTuple):
+    ticket: str
+    row: dict[str, Any]
+    """The columns that the call adds."""
+    cost: float
+
+
+class Outstanding(Protocol):
+    """The calls that a step has yet to make, before its chunks start."""
+
+    count: int
+    notes: Folder
+    """For the step's own files, which outlive the run. Another fingerprint has another folder."""
+    retries: int
+    dollars_left: float
+    usual_cost: float | None
+    """Of a stored call."""
+    log: Callable[[str], None]
+
+    def calls(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each call that has no result now: a ticket of 56 letters and digits, and its row."""
+
+    def save(self, answers: Sequence[Answer]) -> None:
+        """Store results, also for an earlier run's tickets. A ticket saved twice counts once."""
+
+    def made(self, calls: int, dollars: float) -> None:
+        """Count calls that were made in bulk: those that gave a result, and what all cost."""
+
+    def confirm(self) -> None:
+        """Raise unless this run still holds the job. Call it before a write or a purchase."""
+
+    def over_budget(self) -> Exception: ...
+
+
+class Service(ABC):
+    """Results depend on `__fingerprint__` and the row alone, not on what the client reads."""
+
+    @abstractmethod
+    def __fingerprint__(self) -> Any: ...
+
+    @abstractmethod
+    async def __call__(self, value: Any) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def require_price(self) -> None:
+        """Raise `UsageError` if a call's cost would be unknown."""
+
+    @abstractmethod
+    def session(self, outstanding: Outstanding) -> AbstractContextManager["Service"]:
+        """The function for this run. It may first answer calls in bulk; it is called for the rest."""

@@ -1,0 +1,96 @@
+"""The function of a `chat` step. It returns the reply as the model wrote it."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+
+from prefect_chunks.engine.execution.diagnosis import FinalError
+from prefect_chunks.engine.execution.loop import event_loop
+from prefect_chunks.engine.execution.spending import spend
+from prefect_chunks.engine.steps.service import Outstanding, Service
+from prefect_chunks.llm.batches import Batches
+from prefect_chunks.llm.provider import Json, Reply
+from prefect_chunks.llm.request import Request, digest_of
+from prefect_chunks.llm.unused import Unused
+from prefect_chunks.storage.errors import ChunksError, StorageError, UsageError
+
+_CLOSING_SECONDS = 2.0
+
+
+@dataclass(frozen=True, repr=False)
+class Chat(Service):
+    request: Request
+    batch: bool
+    unused: Unused | None = None
+    failed: Mapping[str, str] = field(default_factory=dict)
+    """By the digest of its messages, why a request has no reply from this run's batches."""
+
+    def __fingerprint__(self) -> str:
+        return self.request.fingerprint
+
+    def require_price(self) -> None:
+        if not replace(self.request).prices.are_known:
+            raise UsageError(
+                f"budget cannot be kept, because the price of {self.request.parameters['model']!r} "
+                "is not known. Nothing was run. Give chat prices=(input, output), in dollars a "
+                "million tokens."
+            )
+
+    @contextmanager
+    def session(self, outstanding: Outstanding) -> Iterator["Chat"]:
+        request = replace(self.request, base_url=self.request.address)  # With clients of its own.
+        unused = Unused(outstanding.notes)
+        batches = Batches(request, outstanding, unused)
+        if not (outstanding.count or batches.pending):
+            yield replace(self, request=request, unused=unused)
+            return
+        provider = request.provider
+        # Whatever is wrong with the set-up shows here, before a request and not after its reply.
+        _ = provider.sdk, request.sent_parameters, request.prices.are_known
+        try:
+            unused.revive(request, outstanding)
+            batches.run(submit=self.batch)
+            yield replace(self, request=request, unused=unused, failed=batches.errors)
+        finally:
+            if "client" in vars(provider):
+                provider.client.close()
+            if "live" in vars(provider):
+                closing = asyncio.run_coroutine_threadsafe(provider.live.close(), event_loop())
+                futures.wait([closing], _CLOSING_SECONDS)
+
+    async def __call__(self, value: Any) -> Json:
+        request, messages, unused = self.request, digest_of(value), self.unused
+        body = request.body(value)
+        if unused is None:
+            raise UsageError("chat(...) is a step for a job. To try it, run the job with limit=1.")
+        if self.batch:
+            raise FinalError(self.failed.get(messages, "No batch has answered it. Run again."))
+        content = msgspec.json.encode(body)
+        reply = await self._send(content)
+        spend(cost := request.cost(reply, len(content), batch=False))
+        if reply.problem:
+            raise FinalError(reply.problem)
+        if fault := request.fault(reply):
+            await asyncio.to_thread(unused.keep, messages, reply, cost)
+            raise fault
+        if messages in unused.stored:
+            with suppress(StorageError):  # A file too many is no reason to lose the reply.
+                await asyncio.to_thread(unused.drop, messages)
+        return request.row(reply)
+
+    async def _send(self, content: bytes) -> Reply:
+        """Through the SDK's plain `post`: its typed methods take longer than all the rest of a call."""
+        provider = self.request.provider
+        received = await provider.live.post(provider.path, content=content, cast_to=bytes)
+        try:
+            return provider.reply(msgspec.json.decode(received))
+        except (AttributeError, LookupError, TypeError, msgspec.DecodeError):
+            raise ChunksError(
+                f"{provider.address} did not answer as {provider.name}'s API does. Check base_url. "
+                f"It sent {received[:200]!r}."
+            ) from None
