@@ -33,12 +33,15 @@ test-slow: $(BIN)/python torch
 	@$(INSTALL) --extra dask --extra ray --requirements pyproject.toml --group test --group full --group examples
 	$(BIN)/pytest -m slow
 
-# Daft needs an older pyarrow, so some peers get an environment of their own.
+# Daft needs an older pyarrow and Curator older SDKs, so some peers get environments of their own.
 benchmark: $(BIN)/python torch
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/peers
 	@$(UV) pip install --quiet --python .tools/peers/bin/python --group peers
+	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/curator
+	@$(UV) pip install --quiet --python .tools/curator/bin/python --group curator
 	@$(INSTALL) --group test --group benchmark
-	PEERS_PYTHON=$(CURDIR)/.tools/peers/bin/python $(BIN)/python benchmarks/run.py $(ONLY)
+	PEERS_PYTHON=$(CURDIR)/.tools/peers/bin/python CURATOR_PYTHON=$(CURDIR)/.tools/curator/bin/python \
+		$(BIN)/python benchmarks/run.py $(ONLY)
 
 # Through pip, so that its settings can choose the small CPU build.
 .PHONY: torch

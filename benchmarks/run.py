@@ -17,7 +17,7 @@ from throughput import again, tenfold, throughput, variations
 from typical import typical
 
 HERE = Path(__file__).parent
-SCRIPTS = ("formats", "loader", "scale")
+SCRIPTS = ("chat", "formats", "loader", "scale")
 
 
 def draw(figures: dict[str, Figure], path: Path) -> None:

@@ -86,7 +86,11 @@ class Chat(Service):
     async def _send(self, content: bytes) -> Reply:
         """Through the SDK's plain `post`: its typed methods take longer than all the rest of a call."""
         provider = self.request.provider
-        received = await provider.live.post(provider.path, content=content, cast_to=bytes)
+        try:
+            received = await provider.live.post(provider.path, content=content, cast_to=bytes)
+        except provider.sdk.APIConnectionError as error:  # It calls a closed port a timeout.
+            cause = str(error.__cause__ or "") or error.message
+            raise ChunksError(f"No reply from {provider.address}: {cause}") from None
         try:
             return provider.reply(msgspec.json.decode(received))
         except (AttributeError, LookupError, TypeError, msgspec.DecodeError):

@@ -101,6 +101,8 @@ class Provider:
 
     async def _complete(self, request):
         body, kind = await request.json(), _kind(request)
+        if not body["messages"]:
+            return _error(Failed(400))
         self.live.append(body)
         if self.capacity is not None and self.running >= self.capacity:
             return _error(Failed(429, "rate_limit_exceeded", {"retry-after-ms": "5"}))

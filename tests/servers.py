@@ -63,7 +63,7 @@ def process(command, **options):
 
 
 @contextmanager
-def _server(command, health, environment):
+def http(command, health, environment):
     def answers():
         assert child.poll() is None, f"{command} exited"
         with suppress(OSError), urllib.request.urlopen(health, timeout=5):
@@ -87,11 +87,9 @@ def s3(folder):
             "MINIO_BROWSER": "off",
             "MINIO_UPDATE": "off",
         }
-        server = _server(command, f"{url}/minio/health/cluster", environment)
+        server = http(command, f"{url}/minio/health/cluster", environment)
     else:
-        server = _server(
-            [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], url, {}
-        )
+        server = http([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], url, {})
     with server:
         yield url
 
@@ -155,5 +153,5 @@ def prefect(home=None, ui=False):
     command += ["--port", port, "--ui" if ui else "--no-ui"]
     with tempfile.TemporaryDirectory() as scratch:
         environment = {**isolated_environment(home or scratch), "PREFECT_API_URL": url}
-        with _server(command, f"{url}/health", environment):
+        with http(command, f"{url}/health", environment):
             yield url

@@ -78,7 +78,7 @@ def test_only_another_request_is_paid_for(provider, out, monkeypatch):
     assert sent(chat("m", max_tokens=5, **address, **other)) == 0
     assert sent(chat("m", max_tokens=6, **address)) == sent(chat("n", max_tokens=5, **address)) == 2
     assert sent(chat("m", max_tokens=5, **address)) == 0
-    with pytest.raises(RunFailedError, match="Connection error"):
+    with pytest.raises(RunFailedError, match=r"No reply from .*:1/v1: Cannot connect"):
         sent(chat("m", max_tokens=5, retries=0))
 
 

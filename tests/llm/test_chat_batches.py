@@ -17,6 +17,12 @@ from prefect_chunks.storage.errors import RunFailedError
 from prefect_chunks.storage.local import LocalFolder
 
 both = pytest.mark.parametrize("kind", ["openai", "anthropic"])
+SLOW_TO_IMPORT = ["openai.resources", "anthropic.resources", "aiohttp.web", "pandas", "pytest"]
+SLOW_TO_IMPORT += [
+    "prefect_chunks.direct",
+    "prefect_chunks.llm.chat",
+    "prefect_chunks.storage.status",
+]
 
 
 def ask(texts, out, kind="openai", batch=True, retries=5, model="m", **options):
@@ -37,9 +43,10 @@ def interrupted(provider, monkeypatch, *arguments, **options):
         raise KeyboardInterrupt
 
     provider.holding = True
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(batches, "_pauses", pauses)
-        ask(*arguments, **options)
+        with pytest.raises(KeyboardInterrupt):
+            ask(*arguments, **options)
     provider.holding = False
 
 
@@ -55,13 +62,14 @@ def small_batches(provider, monkeypatch):
 def test_only_misses_are_submitted_all_before_any_wait_and_at_half_price(provider, place, kind):
     events = []
     trial = ask("abcdefghi", place, kind, batch=False, limit=2)
+    features = trial.load().features
     provider.intercept = lambda event: events.append(event)
     result = ask("abcdefghi", place, kind)
     assert (sizes(provider), provider.asked()) == ([3, 3, 1], list("abcdefghi"))
     assert events[: events.index("before poll")].count("after create") == 3
     assert (trial.cost, result.cost, result.calls, result.calls_reused) == (2, 3.5, 7, 2)
     assert result.load()["reply"][:] == list("ABCDEFGHI")
-    assert result.load().features == trial.load().features
+    assert result.load().features == features
     assert (ask("ihgfedcba", place, kind, batch=False).calls, provider.asked()) == (0, [])
     assert [name for name in files(place) if name.startswith(("_pending", "_checkpoints"))] == []
     assert [name for name in provider.files if name.startswith("file-")] == []
@@ -220,9 +228,7 @@ def test_a_kill_at_any_point_of_submit_poll_and_collect_loses_and_repeats_nothin
     provider, tmp_path, kind
 ):
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["openai", "anthropic", "pandas", "pytest", "prefect_chunks.direct"]
-    )
+    processes.set_forkserver_preload(SLOW_TO_IMPORT)
     samples = iter(range(10_000))
     provider.answer = lambda body: f"{text_of(body)}{next(samples)}"
     at_requests = ["before create", "after create", "after poll", "after results"]

@@ -19,7 +19,8 @@ def examples(page):
 
 @pytest.mark.usefixtures("prefect_server")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_in_order(tmp_path, page):
+def test_the_examples_of_a_page_run_in_order(tmp_path, page, provider):
+    provider.answer = lambda body: '{"stars": 4}'
     run(script(tmp_path / "page.py", "\n".join(examples(page))), cwd=tmp_path)
 
 

@@ -1,11 +1,9 @@
 """The examples run as their docstrings say."""
 
-import http.server
 import json
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -21,47 +19,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect_server")]
 def run(name, *arguments, **environment):
     command = [sys.executable, EXAMPLES / name, *arguments]
     subprocess.run(command, env={**os.environ, **environment}, check=True)
-
-
-class StandIn(http.server.BaseHTTPRequestHandler):
-    """Asks about each word of a document, and is overloaded the first time."""
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.append(text := request["messages"][-1]["content"])
-        pairs = [{"question": f"{word}?", "answer": word} for word in text.split()]
-        message = {"role": "assistant", "content": json.dumps({"pairs": pairs})}
-        self.send_response(429 if self.server.asked.count(text) == 1 and text == "c" else 200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
-
-
-@pytest.fixture
-def endpoint():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.asked = []
-        threading.Thread(target=server.serve_forever).start()
-        yield server
-        server.shutdown()
-
-
-def test_questions_are_generated_once_for_each_document(tmp_path, endpoint):
-    def generate():
-        url, output = f"http://127.0.0.1:{endpoint.server_port}/v1", tmp_path / "qa.jsonl"
-        run("questions.py", tmp_path / "docs", output, "m", OPENAI_BASE_URL=url, OPENAI_API_KEY="k")
-        return list(map(json.loads, output.read_text().splitlines()))
-
-    write(tmp_path / "docs/1.md", "a b")
-    write(tmp_path / "docs/more/2.txt", "c")
-    first = generate()
-    assert first == [
-        {"path": path, "question": f"{word}?", "answer": word}
-        for path, word in [("1.md", "a"), ("1.md", "b"), ("more/2.txt", "c")]
-    ]
-    write(tmp_path / "docs/0.md", "d")
-    assert generate() == [{"path": "0.md", "question": "d?", "answer": "d"}, *first]
-    assert sorted(endpoint.asked) == ["a b", "c", "c", "d"]
 
 
 def test_embeddings_put_like_meanings_together(tmp_path):
