@@ -40,7 +40,8 @@ def recording_dollars(state: RunState, lease: Lease) -> Iterator[None]:
                 now = Dollars(state.cost, state.projected, state.saved)
                 if now != (written or read_dollars(job) or Dollars()):
                     lease.check()
-                    write_dollars(job, written := now)
+                    write_dollars(job, now)
+                written = now
 
     thread = in_background(record)
     try:

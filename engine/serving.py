@@ -52,9 +52,14 @@ class _Outstanding:
         self._state, self._plan, self._step = state, state.plan, state.steps[-1]
         self._config, self._lease, self.log = config, lease, log
         self._identity, self._has_saved = self._step.plan.identity, False
-        self.count, self.retries = self._step.plan.calls, self._identity.step.options.retries
+        self.retries = self._identity.step.options.retries
         self.notes = notes_folder(self._plan.job.folder, config.fingerprint)
         self._count_dollars()
+
+    @property
+    def count(self) -> int:
+        self.look_up_saved()
+        return self._step.plan.calls
 
     def _count_dollars(self) -> None:
         budget = self._state.spec.options.budget

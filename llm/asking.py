@@ -1,6 +1,7 @@
 """The function of a `chat` step. It returns the reply as the model wrote it."""
 
 import asyncio
+import json
 from collections.abc import Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager, suppress
@@ -86,14 +87,15 @@ class Chat(Service):
     async def _send(self, content: bytes) -> Reply:
         """Through the SDK's plain `post`: its typed methods take longer than all the rest of a call."""
         provider = self.request.provider
+        address = provider.address + provider.path  # Whole, which spares the SDK joining the two.
         try:
-            received = await provider.live.post(provider.path, content=content, cast_to=bytes)
+            received = await provider.live.post(address, content=content, cast_to=bytes)
         except provider.sdk.APIConnectionError as error:  # It calls a closed port a timeout.
             cause = str(error.__cause__ or "") or error.message
             raise ChunksError(f"No reply from {provider.address}: {cause}") from None
         try:
-            return provider.reply(msgspec.json.decode(received))
-        except (AttributeError, LookupError, TypeError, msgspec.DecodeError):
+            return provider.reply(json.loads(received))
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise ChunksError(
                 f"{provider.address} did not answer as {provider.name}'s API does. Check base_url. "
                 f"It sent {received[:200]!r}."

@@ -48,6 +48,7 @@ class Batches:
     def run(self, submit: bool) -> None:
         """Return once every missing call has a result or an error. Without `submit`, buy nothing."""
         while submit or self.pending:
+            before, adopted = self._run.count, bool(self.pending)
             with self._explaining():
                 wanted, is_short = self._submit_missing(submit)
                 self._wait_for(wanted)
@@ -60,6 +61,11 @@ class Batches:
                 raise self._run.over_budget()
             if not wanted:
                 return
+            if self._run.count >= before and not (self._failed_now or self._too_large or adopted):
+                raise RunFailedError(
+                    "A batch's replies were saved, but fit no row, so no more were bought. Has the "
+                    "input changed during the run? Run again."
+                )
             self._attempts.update(self._failed_now)
             self._failed_now = set()
 
@@ -185,7 +191,7 @@ class Batches:
         provider = self._request.provider
         try:
             if not batch.id:
-                self._identify(batch)
+                self._identify(batch, is_needed)
             if batch.id and (state := provider.state(batch)).kind != "running":
                 self._collect(batch, state, is_needed)
         except provider.sdk.APIError as error:
@@ -193,14 +199,14 @@ class Batches:
                 raise
             self._run.log(redact(f"Could not check on {batch.summary}: {error}", self._secrets))
 
-    def _identify(self, batch: Batch) -> None:
+    def _identify(self, batch: Batch, is_needed: bool) -> None:
         """Find a batch whose creation was not confirmed, or find out that it was never created."""
         is_late = time.time() > batch.begun + LISTING_SECONDS
         known = [other.id for other in self.pending]
         batch.id, possible = self._request.provider.find(batch, known)
         if batch.id:
             self._note(batch)
-        elif len(possible) > 1:
+        elif len(possible) > 1 and is_needed:
             raise RunFailedError(
                 f"It is uncertain whether a batch of {len(batch.requests):,} requests was submitted: "
                 f"the provider's answer was lost, and it could be any of {', '.join(possible)}. It was "

@@ -1,5 +1,6 @@
 """OpenAI's chat completions and batches, which many other servers speak too."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -93,7 +94,7 @@ class OpenAI(Provider):
         for file in state.files:
             # As bytes: text would also be split at a U+2028 inside a reply.
             for line in filter(None, self.client.files.content(file).content.splitlines()):
-                result = msgspec.json.decode(line)
+                result = json.loads(line)
                 ticket, response = result["custom_id"], result.get("response")
                 if not response:
                     yield ticket, Refusal(408, str(result.get("error")))

@@ -22,6 +22,12 @@ class Reply(msgspec.Struct):
     usage: dict[str, int] = {}
     """Tokens by the names of genai-prices. Empty if the server counted none."""
 
+    def __post_init__(self) -> None:
+        try:
+            self.text.encode()
+        except UnicodeEncodeError:  # Half of a surrogate pair, which no column can hold.
+            self.text, self.problem = "", "The reply is not valid Unicode."
+
 
 class Refusal(NamedTuple):
     """A request of a batch that has no reply. An expired one has the status 408."""

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -72,7 +71,7 @@ class Request:
 
     def body(self, messages: Any) -> Json:
         if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
+            return self.provider.body(self.sent_parameters, [{"role": "user", "content": messages}])
         are_turns = isinstance(messages, list) and all(
             isinstance(turn, dict) and turn.get("role") for turn in messages
         )
@@ -100,7 +99,7 @@ class Request:
 
     def cost(self, reply: Reply, sent_bytes: int, batch: bool) -> float:
         """By the length of the texts if the server counted no tokens, so that a budget still holds."""
-        guess = _tokens(sent_bytes, len(reply.text.encode(errors="replace")) // _BYTES_A_TOKEN)
+        guess = _tokens(sent_bytes, len(reply.text.encode()) // _BYTES_A_TOKEN)
         return self.prices.of(reply.usage or guess, batch)
 
     def estimate(self, sent_bytes: int, usual: float | None) -> float:
@@ -116,7 +115,7 @@ def _tokens(sent_bytes: int, received: int) -> dict[str, int]:
 
 def _without_nulls(value: Any) -> Any:
     """A Parquet or Arrow column gives each turn its neighbours' keys, as nulls that providers refuse."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 

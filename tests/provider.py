@@ -231,7 +231,9 @@ def _kind(request):
 
 
 def _json_lines(lines):
-    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode(
+        errors="backslashreplace"
+    )
 
 
 def _error_body(failed):

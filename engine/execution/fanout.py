@@ -24,6 +24,7 @@ from prefect_chunks.storage.errors import RunFailedError, SchemaConflictError
 from prefect_chunks.storage.ledger import Ledger
 
 MOST_FAILURES_IN_A_ROW = 8
+_ROUNDING = 1e-9  # Ten calls of $0.10 add up to a little less than $1.
 _PROGRESS_SECONDS = 0.05  # Rows that finish inside a chunk make room for more, so it is looked for.
 
 
@@ -102,7 +103,7 @@ def _dollar_limit(state: RunState) -> float:
     if budget is None:
         return math.inf
     is_paid = may_spend(identity.step, identity.code)
-    return budget if is_paid else max(budget, state.cost + 1e-9)
+    return budget - _ROUNDING if is_paid else max(budget, state.cost + _ROUNDING)
 
 
 def over_budget(state: RunState) -> RunFailedError:

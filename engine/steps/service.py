@@ -18,7 +18,6 @@ class Answer(NamedTuple):
 class Outstanding(Protocol):
     """The calls that a step has yet to make, before its chunks start."""
 
-    count: int
     notes: Folder
     """For the step's own files, which outlive the run. Another fingerprint has another folder."""
     retries: int
@@ -26,6 +25,9 @@ class Outstanding(Protocol):
     usual_cost: float | None
     """Of a stored call."""
     log: Callable[[str], None]
+
+    @property
+    def count(self) -> int: ...
 
     def calls(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each call that has no result now: a ticket of 56 letters and digits, and its row."""

@@ -187,6 +187,21 @@ def test_a_refused_cut_off_or_bad_request_is_its_rows_error_and_sent_once(
     assert (result.errors, result.cost) == (4, 1.5 if batch else 3)
 
 
+@both
+@either_way
+def test_a_reply_that_is_no_unicode_costs_only_its_row(provider, out, kind, batch):
+    provider.answer = lambda body: "ok" if text_of(body) == "a" else "\ud83d"
+    result = map_direct(rows("ab"), chat("m", provider=kind, batch=batch), out, max_errors=1)
+    assert (result.rows, provider.asked()) == (1, ["a", "b"])
+
+
+def test_replies_are_parsed_although_they_used_up_the_budget(provider, out):
+    provider.answer = scores
+    ask = chat("m", response_format=graded(0), prices=(1000, 0), concurrency=1)
+    assert map_direct(rows("12"), ask, out, budget=2).rows == 2
+    assert plan(rows("123"), ask, out).cost == 1
+
+
 def test_its_defaults_outlast_a_busy_api_and_yield_to_the_jobs(provider, out):
     provider.seconds, provider.capacity = 0.01, 5
     assert map_direct(rows(map(str, range(100))), chat("m"), out).rows == 100

@@ -1,7 +1,6 @@
 """`chat` against a real OpenAI-compatible server, `transformers serve`, with a small real model."""
 
 import sys
-from pathlib import Path
 
 import pytest
 import servers
@@ -18,8 +17,8 @@ def served():
 
     files = ["*.json", "*.txt", "model.safetensors"]
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
-    port, program = servers.free_port(), Path(sys.executable).with_name("transformers")
-    command = [program, "serve", model, "--host", "127.0.0.1", "--port", port]
+    port, program = servers.free_port(), [sys.executable, "-m", "transformers.cli.transformers"]
+    command = [*program, "serve", model, "--host", "127.0.0.1", "--port", port]
     command += ["--device", "cpu", "--dtype", "float32"]
     with servers.http(command, f"http://127.0.0.1:{port}/health", {"HF_HUB_OFFLINE": "1"}):
         yield model, f"http://127.0.0.1:{port}/v1"

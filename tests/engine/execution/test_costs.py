@@ -83,6 +83,12 @@ def test_a_budget_is_passed_only_by_calls_in_flight_and_raising_it_repeats_nothi
     assert drain(log) == list(range(100))
 
 
+def test_rounding_buys_no_further_call(out, log):
+    with pytest.raises(RunFailedError, match="budget"):
+        map_direct(range(20), buyer(log, 0.1), out, budget=1, workers=0)
+    assert len(noted(log)) == 10
+
+
 def test_calls_in_flight_at_the_budget_are_awaited_and_kept(out, log):
     async def slow(row):
         note(log, row["index"])
