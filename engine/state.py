@@ -19,7 +19,7 @@ def dollars(amount: float) -> str:
 
 def may_spend(step: Step, code: Fingerprint) -> bool:
     """Whether it is a service, or its code uses this package, as a call of `spend` does."""
-    return bool(step.service) or any("prefect_chunks" in found.packages for found in code.walkers)
+    return bool(step.service) or "prefect_chunks" in code.found.packages
 
 
 class StepState:

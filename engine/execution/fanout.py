@@ -15,6 +15,7 @@ import pyarrow as pa
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.execution.executor import Slots
 from prefect_chunks.engine.execution.failures import explain
+from prefect_chunks.engine.execution.loop import end_idle_connections
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.observer import Tasks
 from prefect_chunks.engine.planning.reasons import accept_command
@@ -47,6 +48,8 @@ def fan_out(
     failed_calls, limit = state.failed_calls, _dollar_limit(state)
     shared.budget.set(limit)
     shared.resume_at.set(0)
+    if any(function.waits for function in step.plan.identity.step.functions):
+        end_idle_connections()
 
     while waiting or running:
         check_lease()

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import socket
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
 
@@ -17,7 +19,7 @@ class Loop(asyncio.SelectorEventLoop):
 
     async def create_connection(self, *args: Any, **kwargs: Any) -> Any:
         transport, protocol = await super().create_connection(*args, **kwargs)
-        if type(protocol).__module__.startswith("anyio."):  # Other clients may not connect again.
+        if _is_of_httpx(protocol):
             self._pooled.add(transport)
         return transport, protocol
 
@@ -26,6 +28,20 @@ class Loop(asyncio.SelectorEventLoop):
         for transport in [] if self.users else list(self._pooled):
             transport.abort()
         await asyncio.sleep(0)  # The sockets close in the loop's next round.
+
+
+def _is_of_httpx(protocol: object) -> bool:
+    """Its pool replaces a connection that has ended. Other clients may not."""
+    return type(protocol).__module__.startswith("anyio.")
+
+
+def end_idle_connections() -> None:
+    """Those of a notebook's loop, which the run blocks: a call on one would be sent and then fail."""
+    with suppress(RuntimeError):  # No loop is running in this thread.
+        for transport in list(getattr(asyncio.get_running_loop(), "_transports", {}).values()):
+            if _is_of_httpx(transport.get_protocol()) and not transport.is_reading():
+                with suppress(OSError):
+                    transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
 
 
 _loops: dict[int, Loop] = {}

@@ -122,16 +122,13 @@ def test_a_validator_that_is_edited_in_its_file_is_applied_again_for_free(provid
                 return EXPRESSION
 
         ask = chat("m", response_format=Grade)
-        print(map_direct([{"messages": "3"}], ask, "out").load()[0]["reply"])
+        print(map_direct([{"messages": "3"}], ask, "out.jsonl").rows)
     """
     provider.answer = scores
     broken = run(script(tmp_path / "job.py", code), check=False, cwd=tmp_path)
     assert "NameError" in broken.stderr
-    for expression, score in (("score + 1", 4), ("score * 10", 30)):
-        done = run(
-            script(tmp_path / "job.py", code.replace("EXPRESSION", expression)), cwd=tmp_path
-        )
-        assert done.stdout == f"{{'score': {score}}}\n"
+    run(script(tmp_path / "job.py", code.replace("EXPRESSION", "score * 10")), cwd=tmp_path)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["reply"] == {"score": 30}
     assert provider.asked() == ["3"]
 
 

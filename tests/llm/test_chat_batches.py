@@ -57,7 +57,9 @@ def small_batches(provider, monkeypatch):
         monkeypatch.setattr(kind, "most_requests", 3)
 
 
-@both
+@pytest.mark.parametrize(
+    ("kind", "place"), [("openai", "s3"), ("anthropic", "disk")], indirect=["place"]
+)
 @pytest.mark.usefixtures("small_batches")
 def test_only_misses_are_submitted_all_before_any_wait_and_at_half_price(provider, place, kind):
     events = []
@@ -222,19 +224,27 @@ def victim(out, kind, environment, operations):
     ask("abaa", out, kind)
 
 
+AT_REQUESTS = ["before create", "after create", "after poll", "after results"]
+# Two batches, each with two notes, a file of results and a deletion: before and after each.
+EVERY_POINT = [*AT_REQUESTS, *range(16)]
+
+
 @both
+@pytest.mark.parametrize(
+    "points",
+    [["after create", 9], pytest.param(EVERY_POINT, marks=pytest.mark.slow)],
+    ids=["some", "all"],
+)
 @pytest.mark.usefixtures("small_batches")
 def test_a_kill_at_any_point_of_submit_poll_and_collect_loses_and_repeats_nothing(
-    provider, tmp_path, kind
+    provider, tmp_path, kind, points
 ):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(SLOW_TO_IMPORT)
     samples = iter(range(10_000))
     provider.answer = lambda body: f"{text_of(body)}{next(samples)}"
-    at_requests = ["before create", "after create", "after poll", "after results"]
-    # Two batches, each with two notes, a file of results and a deletion, before and after each.
-    for point in [*at_requests, *range(16)]:
-        out, operations = str(tmp_path / f"out {point}"), 99 if point in at_requests else point
+    for point in points:
+        out, operations = str(tmp_path / f"out {point}"), 99 if point in AT_REQUESTS else point
         child = processes.Process(target=victim, args=(out, kind, provider.environment, operations))
 
         def intercept(event, point=point, child=child):

@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 from jobs import note, noted
-from provider import Failed, text_of
+from provider import Failed
 
 from prefect_chunks import load, map_direct
 from prefect_chunks.engine import observer
@@ -156,12 +156,13 @@ def test_a_wait_that_one_call_is_asked_for_holds_the_others_and_is_logged(out, c
     assert caplog.text.count("as the service asked") == 1
 
 
-def test_an_async_client_works_in_the_notebooks_own_loop_after_a_run(provider, out):
+def test_an_async_client_works_in_the_notebooks_own_loop_between_runs(provider, out):
     ask = with_openai()
 
-    async def cell():
-        map_direct(range(8), ask, out, concurrency=4)
-        return await asyncio.wait_for(ask({"index": "later"}), 30)
+    async def cells():
+        for rows in (8, 16):
+            map_direct(range(rows), ask, out, concurrency=4)
+            assert await asyncio.wait_for(ask({"index": "by hand"}), 30) == {"reply": "BY HAND"}
 
-    assert asyncio.run(cell()) == {"reply": "LATER"}
-    assert list(map(text_of, provider.live)).count("later") == 1
+    asyncio.run(cells())
+    assert provider.asked() == sorted([*map(str, range(16)), "by hand", "by hand"])
