@@ -1,5 +1,6 @@
 """Doing one chunk of one step: key its rows, reuse what is stored, call for the rest, and save."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -44,6 +45,8 @@ class ChunkTask:
     hits: list[Hit]
     again: bool = False
     """Whether this run may have started the chunk before, on a worker that died."""
+    dollars_left: float = math.inf
+    """Of the budget when the chunk was handed out, for a worker that cannot see the run's count."""
 
 
 @dataclass
@@ -56,6 +59,7 @@ class Outcome:
     rows: int = 0
     """Input rows that are finished."""
     cost: float = 0
+    reused_cost: float = 0
     unseen: set[str] = field(default_factory=set)
     """The names in `remove_columns` that no input row had."""
     digests: dict[str, tuple[str, str]] = field(default_factory=dict, repr=False)
@@ -144,6 +148,7 @@ class _Attempt:
         self.dispatcher.flush()
         stored = reused.results()
         self.outcome.reused = sum(len(results.positions) for results in stored)
+        self.outcome.reused_cost = sum(float(r.ledger.calls["cost"].sum()) for r in stored)
         return concat(tables) if tables else table_of([], 0), stored
 
     def _reject_malformed(self, block: Block, is_parsed: bool) -> None:
@@ -161,6 +166,8 @@ class _Attempt:
         )
         if not functions:
             table = take(inputs, np.delete(np.arange(inputs.num_rows), ledger.skipped))
+        elif config.is_last and aside and not len(ledger.calls):
+            table = results.table  # No columns: a call might have given one another type.
         elif config.is_last:
             # A new column that a lone function sets in its argument is no input column to remove.
             remove = set(self.remove) - (set() if functions[1:] else self.outcome.unseen)
