@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 import xxhash
@@ -26,7 +27,7 @@ from prefect_chunks.storage.redact import is_secret_variable, without_assigned, 
 ABSENT = "absent"
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
 _LITTER = re.compile(r"\..*|__pycache__|.*(\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
-_SETTINGS = re.compile(
+SETTINGS = re.compile(
     r".*(\.(json|ya?ml|toml|ini|cfg|pem|env)|(key|token|secret)(\.txt)?)"
 ).fullmatch
 # Closing any descriptor of a database would drop the locks that this process holds on it.
@@ -101,26 +102,30 @@ class Digests:
         return content
 
 
-def files(path: str, ignored: frozenset[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """The files at a path, without hidden ones, logs and the output of any job inside a folder."""
+def files(path: str, ignored: frozenset[str], is_top: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each file at a path and its `stat`, without hidden ones, logs and jobs' outputs in a folder."""
     inside = []
     try:
         info = os.stat(path)
-        if (kind := info.st_mode >> 12) == 8 and (info.st_size or not path.endswith("-wal")):
+        if S_ISREG(info.st_mode) and (info.st_size or not path.endswith("-wal")):
             yield path, info
             yield from files(f"{path}-wal", ignored) if DATABASE(path) else ()
-        elif kind == 4 and "_versions" not in (names := os.listdir(path)):
+        elif S_ISDIR(info.st_mode) and "_versions" not in (names := os.listdir(path)):
             inside = [f"{path}/{name}" for name in names]
+        elif (
+            S_ISDIR(info.st_mode) and is_top
+        ):  # A job's output, of which this file tells the content.
+            inside = [f"{path}/state.json"]
     except (OSError, ValueError):
         inside = glob.glob(path, recursive=True) if "*" in path else []
     for entry in sorted(inside):
         if entry not in ignored and not _LITTER(os.path.basename(entry)):
-            yield from files(entry, ignored)
+            yield from files(entry, ignored, is_top=False)
 
 
 def _blocks(path: str, info: os.stat_result) -> Iterator[bytes]:
     """A file's content, without the secrets if it holds settings."""
-    if info.st_size < 1 << 16 and _SETTINGS(path):
+    if info.st_size < 1 << 16 and SETTINGS(path):
         text = Path(path).read_text("latin-1")
         yield without_assigned(text, Path(path).name).encode()
     elif DATABASE(path):

@@ -9,11 +9,19 @@ import re
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import events
-from prefect_chunks.engine.fingerprint.digests import ABSENT, DATABASE, Digests, environment, files
+from prefect_chunks.engine.fingerprint.digests import (
+    ABSENT,
+    DATABASE,
+    SETTINGS,
+    Digests,
+    environment,
+    files,
+)
 from prefect_chunks.engine.fingerprint.project import Project, is_under
 
 Reads = dict[str, str]
@@ -122,7 +130,16 @@ class Recorder:
             if is_own or (action == "read" and is_near and "-packages/" not in path):
                 if seen is None:  # What was read before and is not the step's is some row's.
                     seen = set() if name in self._first and name not in self._named else self._whole
+                if SETTINGS(path) and name not in self._first:
+                    self._follow(path)
                 self._bind(name, seen)
+
+    def _follow(self, settings: str) -> None:
+        """A file of settings may name weights or tables, which native code then opens unseen."""
+        with suppress(OSError), open(settings, errors="replace") as file:
+            for text in re.findall(r"""[:=] *["']?([\w./~-]*[./][\w-]+)""", file.read(1 << 16)):
+                if os.path.exists(path := self._project.local(text)) and not text.endswith(".log"):
+                    self._named[f"file:{self._project.portable(text)}"] = path
 
     def _sort_out(self, names: set[str], values: set[str]) -> None:
         """Give each read to the values that are a whole part of its path, or else to the step."""

@@ -35,6 +35,7 @@ _PASSING = re.compile(
 )
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
 _READERS = ("_io.TextIOWrapper", "_io.BufferedReader")
+_GIVEN = ("functions", "kwargs", "fn_kwargs", "output", "url")
 # Wrappers and simple objects, with the attributes that make them up.
 _PARTS = {
     "builtins.method": "__func__ __self__",
@@ -128,9 +129,9 @@ class ValueHasher(ABC):
         if is_a(value, "pydantic.FieldInfo", "dataclasses.Field"):  # Their types count elsewhere.
             said = {k: v for k, v in attributes(value).items() if v is not None and k[0] != "_"}
             return self.items({k: said[k] for k in sorted(said.keys() - {"annotation", "type"})})
-        if names[0].startswith(OURSELVES):  # Only the user's functions and arguments in it count.
-            held = [item for item in attributes(value).values() if type(item) not in SCALARS]
-            return sorted(self.value(item) for item in held if item not in ((), [], {}))
+        if names[0].startswith(OURSELVES):  # Only what the user has put in it counts.
+            held = attributes(value) | dict(getattr(value, "given", {}))
+            return [self.value(v) for k, v in held.items() if callable(v) or (k in _GIVEN and v)]
         if self.is_record(value):
             native = None if kind.__new__ is object.__new__ else self._reduced(value)
             return [self.value(kind), native, self.members(attributes(value))]

@@ -106,6 +106,19 @@ f = Job("tables")""",
         "tables/r.csv": RATES,
         "$RATES": "tables/r.csv",
     },
+    "a native read that a file of settings names": {
+        "job.py": NATIVE + "def f(row): return rate(json.load(open('config.json'))['rates'])",
+        "config.json": '{"rates": "tables/r.csv"}',
+        "tables/r.csv": RATES,
+    },
+    "another job's output": """
+        import prefect_chunks
+        prefect_chunks.map_direct([{"n": «1¦2»}], None, "first", workers=0)
+        def f(row): return prefect_chunks.load("first")[0]""",
+    "another job's result": """
+        import prefect_chunks
+        FIRST = prefect_chunks.map_direct([{"n": «1¦2»}], None, "first", workers=0)
+        def f(row): return FIRST.load()[0]""",
     "a native read in SQL": {
         "job.py": "import duckdb\n"
         "def f(row): return duckdb.connect().sql(\"select rate from 'r.csv'\").fetchall()",
@@ -474,6 +487,10 @@ LEAVES_ROWS = {
         A, D = pyarrow.table({"a": ["x", None]}), datasets.Dataset.from_dict({"a": [1]})
         def f(row): return T.loc[1, "a"], A["a"][0].as_py(), D[0]
         if TRIAL: f({})""",
+    "other jobs' unchanged outputs": """
+        import prefect_chunks
+        FIRST = prefect_chunks.map_direct([{"n": 1}], lambda r: {"m": 2}, "first", workers=0)
+        def f(row): return FIRST.load()[0], prefect_chunks.load("first")[0]""",
     "a retrying decorator": """
         import tenacity
         @tenacity.retry(stop=tenacity.stop_after_attempt(2))

@@ -13,7 +13,7 @@ import pytest
 from jobs import run, script
 from PIL import Image
 
-from prefect_chunks import ChunksError, map_direct, plan
+from prefect_chunks import ChunksError, map_direct, plan, step
 from prefect_chunks.engine.fingerprint import digests
 from prefect_chunks.engine.fingerprint.code import fingerprint_of
 from prefect_chunks.storage.folder import open_folder
@@ -217,6 +217,15 @@ def test_an_object_may_say_what_counts_of_it():
 
     a, b, c = (fingerprint_of([Ask(*given)], {}).code_version for given in ["a1", "a2", "b1"])
     assert a == b != c
+
+
+def test_a_step_that_a_function_calls_counts_by_its_function_and_not_by_its_options():
+    def version(inner, **options):
+        called = step(inner, **options)
+        return fingerprint_of([lambda row: called(row)], {}).code_version
+
+    one, two = lambda row: 1, lambda row: 2
+    assert version(one) == version(one, name="other", workers=3) != version(two)
 
 
 SCRIPT = """
