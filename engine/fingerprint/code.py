@@ -13,7 +13,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import distribution_of, project_of
 from prefect_chunks.engine.fingerprint.state import State
-from prefect_chunks.engine.fingerprint.walker import Walker
+from prefect_chunks.engine.fingerprint.walker import VARIES, Walker
 from prefect_chunks.storage.checksums import digest
 
 # By step and label: from the digest that calls in this process left, to the one that they began with.
@@ -96,6 +96,9 @@ def walk(
         found.state = state = State(found.project, found.reached, roots, found.unseen)
         if any(state.stand_in(*variable) for variable in found.variables):
             return walk(functions, arguments, state)
+    for name, is_data, is_attribute in found.variables:
+        if is_attribute and name in state.varying and not state.stand_in(name, is_data, True):
+            found.warnings.add(VARIES.format(f"The attribute {name}"))
     return found
 
 

@@ -133,7 +133,8 @@ class ValueHasher(ABC):
             held = attributes(value) | dict(getattr(value, "given", {}))
             return [self.value(v) for k, v in held.items() if callable(v) or (k in _GIVEN and v)]
         if self.is_record(value):
-            native = None if kind.__new__ is object.__new__ else self._reduced(value)
+            is_native = inspect.getattr_static(kind, "__new__") is not object.__new__
+            native = self._reduced(value) if is_native else None
             return [self.value(kind), native, self.members(attributes(value))]
         self.packages.add(names[0].partition(".")[0])
         if names[0] in _READERS and getattr(value, "mode", "") in ("r", "rb"):

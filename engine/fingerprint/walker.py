@@ -33,6 +33,10 @@ _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _HOLDERS = ("__wrapped__", "registry")
 _DATA = ("builtins", "collections", "datetime", "uuid", "random")
+VARIES = (
+    "{} differs in every process, so a rerun will repeat every call. Give it a fixed value: sort "
+    "what comes from a set, seed a generator, and make a time or an id inside the function."
+)
 _PROCESS = os.urandom(8).hex()
 _counted_by_identity: dict[int, Any] = {}  # Kept alive, so that no other object gets the same id.
 
@@ -209,10 +213,7 @@ class Walker(ValueHasher):
         texts = [] if stand_in else [text for text in syntax.texts_of(names) if name in text]
         assigned = [v for text in texts for n, v in uses(syntax.parse(text)).assigned if n == name]
         if assigned and is_varying(assigned[-1]):
-            self.warnings.add(
-                f"{label} differs in every process, so a rerun will repeat every call. Give it a "
-                "fixed value: sort what comes from a set, and make a time or an id in the function."
-            )
+            self.warnings.add(VARIES.format(label))
         # If it is a path, the expression that uses it tells better which files it stands for.
         describe = partial(self.value, value, name, type(value) is int or name in self.unseen)
         home = names.get("__name__")

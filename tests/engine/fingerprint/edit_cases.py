@@ -301,6 +301,28 @@ f = Job("tables")""",
     },
     "a cell of a table": "import pandas\nT = pandas.DataFrame({'a': ['x', '«y¦z»']})\n"
     "def f(row): return T.a[1]",
+    "a named tuple's default": "class P(typing.NamedTuple):\n    n: int = «1¦2»\ndef f(row): return P()",
+    "a parsed argument": """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("side")
+        args = parser.parse_args()
+        def f(row): return args.side""",
+    "a client's model in a wrapper": """
+        import openai
+        @dataclasses.dataclass
+        class Model:
+            client: object
+            name: str
+        M = Model(openai.OpenAI(api_key="none"), "«a¦b»")
+        def f(row): return M.name if M.client else None""",
+    "a pickle that the class loads": {
+        "job.py": """
+            Path("m.pkl").write_bytes(pickle.dumps(«1¦2»))
+            class f:
+                def __init__(self): self.n = pickle.loads(next(HERE.glob("*.pkl")).read_bytes())
+                def __call__(self, row): return self.n""",
+    },
     "a seed": "R = random.Random(«1¦2»)\ndef f(row): return R.getstate()[1][1]",
     "a fitted model": "from sklearn.linear_model import Ridge\nM = Ridge().fit([[0], [1]], [0, «1¦2»])\n"
     "def f(row): return float(M.predict([[1]])[0])",
@@ -491,6 +513,52 @@ LEAVES_ROWS = {
         import prefect_chunks
         FIRST = prefect_chunks.map_direct([{"n": 1}], lambda r: {"m": 2}, "first", workers=0)
         def f(row): return FIRST.load()[0], prefect_chunks.load("first")[0]""",
+    "totals that an earlier job added to": """
+        import prefect_chunks
+        class Usage:
+            def __init__(self): self.tokens, self.times = 0, []
+            def add(self, n): self.tokens += n; self.times.append(time.time())
+        USAGE = Usage()
+        def first(given): USAGE.add(3)
+        prefect_chunks.map_direct(range(1), lambda r: first(r) or {}, "first", workers=0)
+        def f(row):
+            USAGE.add(1)
+            return 1""",
+    "a sliding window of call times": """
+        class Window:
+            def __init__(self): self.calls, self.gate = collections.deque(), threading.Semaphore(2)
+            def wait(self):
+                now = time.monotonic()
+                while self.calls and now - self.calls[0] > 1: self.calls.popleft()
+                if len(self.calls) > 99: time.sleep(0.01)
+                self.calls.append(now)
+        WINDOW = Window()
+        def f(row):
+            WINDOW.wait()
+            return 1
+        if TRIAL: f({})""",
+    "a limiter that is entered": """
+        class Limiter:
+            def __init__(self): self.next = time.monotonic()
+            def __enter__(self):
+                time.sleep(max(0, self.next - time.monotonic()))
+                self.next = time.monotonic()
+            def __exit__(self, *error): pass
+        LIMITER = Limiter()
+        def f(row):
+            with LIMITER: return 1""",
+    "a limiter that decorates": """
+        def limited(function):
+            last = [time.time()]
+            def wrapper(*args):
+                wait = last[0] + 0.001 - time.time()
+                if wait > 0: time.sleep(wait)
+                last[0] = time.time()
+                return function(*args)
+            return wrapper
+        @limited
+        def ask(): return 1
+        def f(row): return ask()""",
     "a retrying decorator": """
         import tenacity
         @tenacity.retry(stop=tenacity.stop_after_attempt(2))

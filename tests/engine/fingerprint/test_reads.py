@@ -202,6 +202,15 @@ def test_a_value_that_differs_in_every_process_is_named(load, value):
     assert warning.startswith("LABELS differs in every process")
 
 
+def test_an_attribute_that_differs_in_every_process_is_named(load):
+    f = load(
+        "class Job:\n def __init__(self): self.day, self.n = time.time(), 1\n"
+        " def __call__(self, row): return self.day, self.n\nf = Job()"
+    )
+    [warning] = fingerprint_of([f], {}).warnings
+    assert warning.startswith("The attribute day differs in every process")
+
+
 def test_libraries_are_listed_by_the_names_that_install_them(load):
     found = fingerprint_of([load("def f(row): return PIL.Image.open(os.devnull)")], {}).libraries
     assert found == {"pillow": importlib.metadata.version("pillow")}
