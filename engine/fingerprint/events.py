@@ -52,7 +52,8 @@ def _hear(event: str, arguments: Any) -> None:
         if module.partition(".")[0] not in sys.stdlib_module_names:
             callers.append((module, frame.f_code.co_name))
     # A thread that a call has started knows of no call, but it runs one of the step's functions.
-    for recorder, seen in [call] if call else [(r, None) for r in callers and list(recorders)]:
+    others = [(recorder, None) for recorder in recorders] if callers and not call else []
+    for recorder, seen in [call] if call else others:
         own, owns = recorder.scope.mentions.functions, recorder.scope.project.owns
         if any(call or (function in own and owns(module)) for module, function in callers):
             recorder.observe(*_meaning(event, arguments), callers[0][0], seen)
