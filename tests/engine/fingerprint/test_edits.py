@@ -48,6 +48,8 @@ RUNNER = """
 """
 LIBRARIES = ["pandas", "prefect_chunks.direct"]
 LIBRARIES += ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
+# The first test waits for all runs.
+pytestmark = pytest.mark.timeout(900)
 IN_WORKERS = ["a function in globals()", "an enum in a schema", ".env loaded by the class"]
 
 
