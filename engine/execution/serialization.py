@@ -11,12 +11,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint, walk
+from prefect_chunks.engine.steps.definition import Step
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED_FUNCTION = type(functools.cache(int))
@@ -102,10 +103,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is _CACHED_FUNCTION:  # cloudpickle would send only its name.
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if _is_decorated(value):  # cloudpickle finds a step under its name, and would send a copy.
+            return _undecorated, (value.__module__, value.__name__)
         if isinstance(value, type) and vars(value).get("__pydantic_complete__") is False:
             with suppress(Exception):  # Else pickling is its first use, and completes it halfway.
                 vars(value)["__pydantic_validator__"].title  # noqa: B018
         return super().reducer_override(value)
+
+
+def _is_decorated(value: Any) -> bool:
+    """Whether `@step` has taken the place of this function or class in a module that is imported."""
+    if not isinstance(value, FunctionType | type) or value.__module__ == "__main__":
+        return False
+    found = getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__name__)
+    is_imported = value.__module__ not in cloudpickle.list_registry_pickle_by_value()
+    return is_imported and isinstance(found, Step) and found.calls[0] is value
+
+
+def _undecorated(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name).calls[0]
 
 
 def _new_lock(name: str) -> Any:

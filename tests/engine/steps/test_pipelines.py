@@ -356,3 +356,28 @@ def test_a_direct_run_and_the_flows_function_use_no_server_and_the_former_no_pre
     done = run(script(tmp_path / "main.py", code), cwd=tmp_path)
     assert done.stdout == "['look', 'lambda'] False [False, False]\n2\n"
     assert "server" not in done.stderr
+
+
+def test_a_decorated_step_of_a_module_is_imported_by_its_workers(tmp_path):
+    module = """
+        import os, sqlite3
+        from prefect_chunks import step
+        CONNECTION = sqlite3.connect(":memory:", check_same_thread=False)
+
+        @step(workers=2)
+        def double(row):
+            return {"double": CONNECTION.execute("select 2 * ?", [row["index"]]).fetchone()[0]}
+
+        @step(workers=1)
+        class Locate:
+            def __call__(self, row):
+                return {"pid": os.getpid() + CONNECTION.total_changes}
+    """
+    job = """
+        import os, mine
+        from prefect_chunks import map_direct
+        rows = map_direct(range(4), [mine.double, mine.Locate], "out", chunk_size=2).load()
+        assert rows["double"][:] == [0, 2, 4, 6] and os.getpid() not in rows["pid"]
+    """
+    script(tmp_path / "mine.py", module)
+    assert "8 calls made" in run(script(tmp_path / "job.py", job), cwd=tmp_path).stderr
