@@ -227,7 +227,9 @@ class Walker(ValueHasher):
     def _library_settings(self, name: str, module: ModuleType, names: Names) -> Any:
         """Count assignments such as `openai.base_url = ...` beside the code that uses the library."""
         texts = [] if module.__name__ in sys.stdlib_module_names else syntax.texts_of(names)
-        assigned = sorted(set(re.findall(rf"(?m)^ *{name}\.(\w+) *=[^=]", "\n".join(texts))))
+        nodes = (n for text in texts if f"{name}." in text for n in ast.walk(syntax.parse(text)))
+        stored = (n for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store)
+        assigned = sorted({n.attr for n in stored if getattr(n.value, "id", None) == name})
         self.needed |= {(module.__name__, k): getattr(module, k, None) for k in assigned}
         return self.items({k: getattr(module, k, None) for k in assigned})
 

@@ -1,6 +1,7 @@
 """`accept` keeps results through an edit, `redo` discards some, and a run says what it will repeat."""
 
 import json
+import shutil
 import uuid
 from pathlib import Path
 
@@ -138,11 +139,8 @@ def test_a_pinned_run_says_when_its_code_has_changed(out, caplog):
 def test_a_new_release_of_a_library_is_named_and_costs_nothing(tmp_path):
     def release(version):
         script(tmp_path / "site-packages/tiny.py", "def one(): return 1")
-        script(
-            tmp_path / "site-packages/tiny-1.dist-info/METADATA",
-            f"Name: tiny\nVersion: {version}\n",
-        )
-        script(tmp_path / "site-packages/tiny-1.dist-info/top_level.txt", "tiny\n")
+        shutil.rmtree(tmp_path / "site-packages/tiny-1.0.dist-info", ignore_errors=True)
+        script(tmp_path / f"site-packages/tiny-{version}.dist-info/RECORD", "tiny.py,,\n")
         code = """
             import sys
             sys.path.append("site-packages")
