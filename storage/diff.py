@@ -7,6 +7,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from prefect_chunks.storage.columns.hashes import hashes_of_rows, mixed, occurrences
 from prefect_chunks.storage.columns.notes import MARK, for_datasets
-from prefect_chunks.storage.columns.schemas import join_schemas
+from prefect_chunks.storage.columns.schemas import join_schemas, read_schema
 from prefect_chunks.storage.columns.tables import conform, take
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Url
@@ -70,8 +71,13 @@ class _Side:
 
 
 def _sides(folder: Folder, old: Manifest | None, new: Manifest) -> tuple[_Side, _Side]:
+    @cache
+    def types(schema: bytes) -> bytes:  # Its notes change with the values of other chunks.
+        fields = (field.remove_metadata() for field in read_schema(schema))
+        return bytes(pa.schema(fields).serialize())
+
     def content(saved: StoredChunk) -> Any:
-        return saved.section.data.checksum, saved.stored_schema
+        return saved.section.data.checksum, types(saved.stored_schema)
 
     def without(chunks: list[StoredChunk], others: list[StoredChunk]) -> _Side:
         left, own = Counter(map(content, others)), []
