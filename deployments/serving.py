@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, Self
 
 import httpx
@@ -101,10 +102,12 @@ def _import_string(transform: Any) -> str:
     first = transform[0] if isinstance(transform, list | tuple) and transform else transform
     function = first.calls[0] if isinstance(first, Step) else first
     homes = [sys.modules.get(name) for name in (getattr(function, "__module__", ""), "__main__")]
+    if function is not transform:  # A step or a list may be made in any module.
+        homes += list(sys.modules.values())
     found = [
         (module, name)
         for module in homes
-        if module and hasattr(module, "__file__")
+        if isinstance(module, ModuleType) and "__file__" in vars(module)
         for name, value in vars(module).items()
         if value is transform
     ]

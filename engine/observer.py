@@ -56,7 +56,7 @@ class Progress:
 
     @property
     def done(self) -> int:
-        return self._step.rows_stored + self._step.rows_done
+        return self._step.rows_finished
 
     def line(self) -> str:
         step = self._step
@@ -134,7 +134,7 @@ class Observer:
 
 def summary(state: RunState, result: Result) -> str:
     if result.version is None:
-        head = f"Tried {result.rows:,} rows and published nothing"
+        head = f"Trial: {result.rows:,} rows. Nothing was published"
     elif result.published:
         head = f"Published version {result.version} of {result.output}: {result.rows:,} rows"
     else:

@@ -121,7 +121,7 @@ def _announce(state: RunState, plan: Plan, observer: Observer) -> None:
     state.reasons = [*state.reasons, *(plan.label(identity, change) for change in changes)]
     if step.todo:
         why = why or [reasons.unexplained(plan, step)]
-        state.reasons = state.reasons or why
+        state.likely_reason = state.likely_reason or (why[0] if step.calls else "")
         counts = (
             f"{len(step.todo):,} of {len(step.chunks):,} chunks to do, with {step.calls:,} calls to "
             f"make and {step.calls_reused:,} reused"

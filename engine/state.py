@@ -20,12 +20,14 @@ class StepState:
         self._before = self._counters()
         self._after: tuple[float, ...] | None = None
         self._ended = [0.0, 0.0, 0.0]
+        self._failed_chunks = 0
 
     def _counters(self) -> tuple[float, ...]:
         return self._shared.rows.value, self._shared.calls.value, self._shared.dollars.value
 
     def add(self, number: int, outcome: Outcome) -> None:
         self.outcomes[number] = outcome
+        self._failed_chunks += bool(outcome.problem)
         own = outcome.rows, outcome.calls, outcome.cost
         self._ended = [total + more for total, more in zip(self._ended, own, strict=True)]
 
@@ -41,6 +43,11 @@ class StepState:
     def rows_done(self) -> int:
         """Input rows that this run has finished."""
         return min(int(self._count(0)), self.rows - self.rows_stored)
+
+    @property
+    def rows_finished(self) -> int:
+        """With those of earlier runs. A chunk that failed, even after its last call, lacks one."""
+        return max(0, min(self.rows_stored + self.rows_done, self.rows - self._failed_chunks))
 
     @property
     def calls(self) -> int:
@@ -75,6 +82,9 @@ class RunState:
     steps: list[StepState] = field(default_factory=list)
     """Those that the run has reached."""
     reasons: list[str] = field(default_factory=list)
+    """What is known to have changed."""
+    likely_reason: str = ""
+    """Why there are calls to make, where nothing is."""
 
     @property
     def failed_calls(self) -> int:

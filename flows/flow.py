@@ -36,6 +36,7 @@ from prefect_chunks.flows import parameters
 from prefect_chunks.flows.chunk_tasks import PrefectTasks
 from prefect_chunks.flows.cluster import ClusterExecutor, runner_for
 from prefect_chunks.flows.credentials import errors_without, with_credentials
+from prefect_chunks.flows.naming import final_state, run_name
 from prefect_chunks.flows.observer import BusyError, FlowObserver
 from prefect_chunks.flows.quiet import install_filters
 from prefect_chunks.sources.listing import is_paths
@@ -88,7 +89,7 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
         return Completed(name="Skipped", message="Another run is working on this output.")
     if call:
         call.result = result
-    return result
+    return final_state(result)
 
 
 def _run(spec: JobSpec, context: FlowRunContext) -> Result:
@@ -167,9 +168,10 @@ def _for_temporary_server() -> AbstractContextManager[Any]:
 
 def flow_settings() -> dict[str, Any]:
     def name() -> str:
-        from prefect.runtime import flow_run
-
-        return parameters.run_name(flow_run.parameters)
+        context = FlowRunContext.get()
+        assert context
+        assert context.flow_run
+        return run_name(context.flow_run.name, context.parameters or {})
 
     description = (map_chunks.__doc__ or "").partition("\n\nArgs:")[0]
     return {

@@ -14,8 +14,7 @@ from prefect.events import emit_event
 from prefect_chunks.engine.observer import Observer, Progress
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.state import RunState
-from prefect_chunks.flows.report import post_report
-from prefect_chunks.storage.redact import redact
+from prefect_chunks.flows.report import full_path, post_report
 
 PUBLISHED_EVENT = "prefect-chunks.version.published"
 _FIRST_UPDATE_SECONDS, _LONGEST_PAUSE = 1.0, 30.0
@@ -42,8 +41,7 @@ class FlowObserver(Observer):
 
     def published(self, state: RunState) -> None:
         assert state.plan
-        job, spec = state.plan.job, state.spec
-        head, output = job.history.head, redact(spec.output if spec.is_export else job.folder.url)
+        head, output = state.plan.job.history.head, full_path(state.spec.output)
         assert head
         emit_event(
             PUBLISHED_EVENT,

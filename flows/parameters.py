@@ -18,14 +18,30 @@ from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.redact import MASK, redact, secrets_in
 
 _Source = Annotated[str, Field(title="One")] | Annotated[list[str], Field(title="Several")]
-_MOST_CHANGED = (
+_EVERYDAY = (
     "limit",
     "fn_kwargs",
+    "budget",
     "concurrency",
     "rate_limit",
     "retries",
     "max_errors",
+    "append",
     "refresh",
+    "force",
+)
+# These go with the function's code or with the job's storage, and one run has no use for another
+# value. A deployment can still set them.
+_NOT_IN_FORM = (
+    "batch_format",
+    "input_columns",
+    "with_indices",
+    "depends_on",
+    "features",
+    "checkpoints",
+    "keep_checkpoints",
+    "keep_versions",
+    "keep_results",
 )
 _MOST_PATHS_SHOWN = 3
 _LOGIN_METHODS = ("anon", "google_default", "cloud")  # What gcsfs takes as a `token`.
@@ -41,13 +57,14 @@ def signature() -> inspect.Signature:
     types = {option.name: option.type for option in dataclasses.fields(Options)}
     options = [
         kind(name, kind.KEYWORD_ONLY, default=getattr(defaults, name), annotation=types[name])
-        for name in dict.fromkeys([*_MOST_CHANGED, *types])
+        for name in dict.fromkeys([*_EVERYDAY, *types])
+        if name in types
     ]
     return inspect.Signature([*essentials, *options])
 
 
 def form() -> inspect.Signature:
-    """The signature with a plain field for each `X | None`, which the UI would show as two tabs."""
+    """The form's fields. Each `X | None` is a plain field, since the UI would show two tabs."""
 
     def plain(parameter: inspect.Parameter) -> inspect.Parameter:
         if parameter.default is not None:
@@ -57,7 +74,8 @@ def form() -> inspect.Signature:
         kind = Annotated[get_args(parameter.annotation)[0], empty]  # type: ignore[valid-type]
         return parameter.replace(default=empty, annotation=kind)
 
-    return inspect.Signature(list(map(plain, signature().parameters.values())))
+    every = signature().parameters.values()
+    return inspect.Signature([plain(p) for p in every if p.name not in _NOT_IN_FORM])
 
 
 def describe_parameters() -> str:
@@ -111,12 +129,6 @@ def name_of(transform: Any) -> str:
     if transform is None or isinstance(transform, str):
         return transform or "none"
     return definition.name_of(transform)
-
-
-def run_name(parameters: Mapping[str, Any]) -> str:
-    transform = name_of(parameters["transform"]).rpartition(":")[2]
-    output = redact(str(parameters["output"])).partition("?")[0].rstrip("/").rpartition("/")[2]
-    return f"{'concatenate' if transform == 'none' else transform} → {output}"
 
 
 def refuse_literal_secrets(parameters: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import logging
 
 from prefect_chunks.storage.errors import ChunksError
-from prefect_chunks.tasks.chunk import CHUNK_TASK, HELPER_TASK
+from prefect_chunks.tasks.chunk import CHUNK_TASK, HELPER_TASK, ONLY_IN_UI
 
 
 def _not_a_line_per_chunk(record: logging.LogRecord) -> bool:
@@ -27,7 +27,13 @@ def _not_a_backlog_notice(record: logging.LogRecord) -> bool:
     return "Still processing items" not in record.getMessage()
 
 
+def _not_only_in_ui(record: logging.LogRecord) -> bool:
+    return not hasattr(record, ONLY_IN_UI)
+
+
 def install_filters() -> None:
+    for handler in logging.getLogger().handlers:  # The server's handler is not among these.
+        handler.addFilter(_not_only_in_ui)
     logging.getLogger("prefect.task_runs").addFilter(_not_a_line_per_chunk)
     logging.getLogger("prefect.flow_runs").addFilter(_not_our_traceback)
     logging.getLogger("prefect._internal").addFilter(_not_a_backlog_notice)

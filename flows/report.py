@@ -1,30 +1,28 @@
-"""The report that a run leaves in the UI."""
+"""The report that a run leaves in the UI: its title, and its sections in order."""
 
-import json
 import re
-import textwrap
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from itertools import islice
-from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
 from prefect_chunks.engine.execution.failures import explain
-from prefect_chunks.engine.result import Result, failures_in
-from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.state import RunState
+from prefect_chunks.flows.counts import counts_section
+from prefect_chunks.flows.markdown import BLOCK_WIDTH, Quoting, counted
+from prefect_chunks.flows.sample import sample_section, schema_section
+from prefect_chunks.flows.set_aside import set_aside_section
 from prefect_chunks.flows.timeline import timeline
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.columns.tables import to_rows
-from prefect_chunks.storage.redact import redact
-from prefect_chunks.storage.versions import Manifest
+from prefect_chunks.storage.folder import open_folder
+from prefect_chunks.storage.parts import StoredChunk
 
-_SAMPLE_ROWS, _MOST_COLUMNS, _MOST_ERRORS, _CELL = 3, 30, 5, 120
-_BLOCK_WIDTH, _BLOCK_END = 66, 40
-_PROSE = re.compile(r"[a-z0-9 ,]+")  # Nothing in it means anything to Markdown.
-Text = Callable[..., str]
+_MOST_CHANGES = 30
+_ERROR_END, _LONGEST_LINE = 40, 10_000
+_PROSE = re.compile(r"[a-z][a-z0-9 ,]*")  # Nothing in it means anything to Markdown.
+_LINE = BLOCK_WIDTH - 14  # Characters of inline code that fit after a label or a bullet.
 
 
 def post_report(state: RunState, result: Result | None, error: BaseException | None) -> None:
@@ -32,112 +30,125 @@ def post_report(state: RunState, result: Result | None, error: BaseException | N
     with suppress(Exception):
         folder = str(state.spec.folder)
         name = re.sub(r"[^a-z0-9]+", "-", folder.rpartition("/")[2].lower()).strip("-")[:40]
+        report = _Report(state, result, error)
         key = f"report-{name}-{digest(folder)[:6]}"
-        title = _title(state, result, error)
-        create_markdown_artifact(markdown(state, result, error), key=key, description=title)
+        create_markdown_artifact(report.markdown(), key=key, description=report.title())
 
 
-def markdown(state: RunState, result: Result | None, error: BaseException | None) -> str:
-    secrets = state.spec.secrets
-    text = partial(_text, secrets)
-    parts = [f"## {_title(state, result, error)}", f"Output: {text(state.spec.output, 300)}"]
-    if state.steps:
-        parts.append(_counts(state, text))
-    if state.reasons:
-        lines = (r.capitalize() if _PROSE.fullmatch(r) else text(r, 300) for r in state.reasons)
-        parts += ["### What changed", "\n".join(f"- {line}" for line in lines)]
-    if isinstance(error, Exception):
-        parts += ["### Error", _block("\n".join(explain(error, secrets)).strip())]
-    elif error:
-        parts.append(
-            "Finished calls are kept, also those of chunks that were cut short. "
-            "Retry, or run the same job again, to resume."
-        )
-    for step in (step for step in state.steps if step.outcomes):
-        name = f" in {text(step.name)}" if len(state.spec.steps) > 1 else ""
-        parts += [f"### Chunks over time{name}", f"![Chunks over time]({timeline(step.outcomes)})"]
-
-    head = state.plan.job.history.head if state.plan and result and result.version else None
-    for section in (_set_aside, _sample):
-        with suppress(Exception):  # The chunks may be what could not be read.
-            parts += section(state, head, text)
-    return "\n\n".join(parts)
+def full_path(output: str) -> str:
+    """The output's absolute path or its URL, without secrets."""
+    return str(open_folder(output))
 
 
-def _counts(state: RunState, text: Text) -> str:
-    def of_step(step: StepState) -> list[str]:
-        computed = sum(outcome.saved is not None for outcome in step.outcomes.values())
-        chunks = len(step.plan.stored), computed, len(step.problems())
-        counts = *chunks, len(step.plan.chunks) - sum(chunks), step.calls, step.calls_reused
-        return [f"{count:,}" for count in counts]
-
-    header = ["Chunks reused", "Computed", "Failed", "Not done", "Calls made", "Calls reused"]
-    if len(state.spec.steps) == 1:
-        return _table(header, map(of_step, state.steps))
-    rows = [[text(step.name), *of_step(step)] for step in state.steps]
-    rows += [[text(step.name), *"-" * len(header)] for step in state.spec.steps[len(rows) :]]
-    return _table(["Step", *header], rows)
+def title_of(result: Result) -> str:
+    rows = counted(result.rows, "row")
+    if result.errors:
+        rows += f", {result.errors:,} set aside"
+    if result.version is None:
+        return f"Trial: {rows}. Nothing was published"
+    if result.published:
+        return f"Published version {result.version}: {rows}"
+    return f"Nothing changed: {rows}"
 
 
-def _title(state: RunState, result: Result | None, error: BaseException | None) -> str:
-    if result and result.published:
-        return f"Published version {result.version}: {result.rows:,} rows"
-    if result:
-        return f"{'Nothing changed' if result.version else 'Trial'}: {result.rows:,} rows"
-    ending = "Failed" if isinstance(error, Exception) else "Stopped"
-    head = state.plan.job.history.head if state.plan else None
-    if head and head.run == flow_run.id:  # As when an export fails.
-        return f"{ending} after publishing version {head.version}"
-    return f"{ending}: nothing was published"
+class _Report:
+    def __init__(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
+        self.state, self.spec, self.result, self.error = state, state.spec, result, error
+        self.quote = Quoting(state.spec.secrets)
+        head = state.plan.job.history.head if state.plan else None
+        # A run can fail after it has published, as when an export cannot be written.
+        is_own = result.version is not None if result else head and head.run == flow_run.id
+        self.version = head if is_own else None
+        """The version that has the run's rows. Its checkpoints are gone then."""
 
+    def title(self) -> str:
+        if self.result:
+            return title_of(self.result)
+        ending = "failed" if isinstance(self.error, Exception) else "stopped"
+        if self.spec.options.limit:
+            return f"Trial {ending}: nothing was published"
+        if self.version:
+            return f"{ending.capitalize()} after publishing version {self.version.version}"
+        return f"{ending.capitalize()}: nothing was published"
 
-def _set_aside(state: RunState, head: Manifest | None, text: Text) -> list[str]:
-    # Checkpoints are gone once they are published.
-    chunks = (
-        head.results(state.spec.folder)
-        if head
-        else [s for step in state.steps for s in step.finished()]
-    )
-    count = sum(saved.section.errors for saved in chunks)
-    failures = islice(failures_in(chunks), _MOST_ERRORS)
-    rows = ([text(f.place.rpartition("/")[2]), text(f.error)] for f in failures)
-    return [f"### Rows set aside: {count:,}", _table(["Row", "Error"], rows)] if count else []
+    def markdown(self) -> str:
+        sections: list[Callable[[], list[str]]] = [self._output, self._counts, self._changes]
+        sections += [self._error, self._set_aside]
+        if self.spec.options.limit:  # Its rows are what a trial is run for.
+            sections += [self._sample, self._schema, self._timelines]
+        else:
+            sections += [self._timelines, self._sample, self._schema]
+        parts = [f"## {self.title()}"]
+        for section in sections:
+            with suppress(Exception):  # What it reads may be the cause of the run's failure.
+                parts += section()
+        return "\n\n".join(parts)
 
+    def _output(self) -> list[str]:
+        path = full_path(self.spec.output)
+        if len(path) > _LINE:
+            return ["Output:", self.quote.block(path)]
+        return [f"Output: {self.quote.inline(path, longest_word=_LINE)}"]
 
-def _sample(state: RunState, head: Manifest | None, text: Text) -> list[str]:
-    spec = state.spec
-    chunks = head.saved(spec.folder) if head else state.steps[len(spec.steps) - 1].finished()
-    first = next((saved for saved in chunks if saved.section.rows), None)
-    schema = head.schema if head else (first or chunks[0]).schema
-    # Rows from memory are the caller's own, and stay out of Prefect.
-    public = spec.paths or isinstance(spec.source, range)
-    sample = to_rows(first.head().slice(0, _SAMPLE_ROWS)) if first and public else []
-    rows = (
-        [text(f.name), text(str(f.type)), *(text(row.get(f.name), 60) for row in sample)]
-        for f in islice(schema, _MOST_COLUMNS)
-    )
-    header = ["Column", "Type", *(f"Row {number}" for number in range(len(sample)))]
-    more = len(schema) - _MOST_COLUMNS
-    title = "### Schema and sample rows" if sample else "### Schema"
-    return [title, _table(header, rows), *[f"And {more:,} more columns."] * (more > 0)]
+    def _counts(self) -> list[str]:
+        return counts_section(self.state, self.quote) if self.state.steps else []
 
+    def _changes(self) -> list[str]:
+        def shown(reason: str) -> str:
+            is_plain = _PROSE.fullmatch(reason) and max(map(len, reason.split())) <= _LINE
+            return reason if is_plain else self.quote.inline(reason, 500, _LINE)
 
-def _text(secrets: Collection[str], value: Any, most: int = _CELL) -> str:
-    """Any value as inert text: the UI would render HTML, follow images and split on pipes."""
-    shown = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-    shown = " ".join(redact(shown, secrets).split())
-    shown = shown if len(shown) <= most else shown[:most] + "…"
-    return "`" + shown.replace("`", "'").replace("|", "¦") + "`" if shown else ""
+        changes, guess = self.state.reasons, self.state.likely_reason
+        if not changes:
+            return [f"There was work to do because {guess}."] if guess else []
+        lines = [f"- {shown(change)}" for change in changes[:_MOST_CHANGES]]
+        if (more := len(changes) - _MOST_CHANGES) > 0:
+            lines.append(f"- and {more:,} more")
+        return ["### What changed", "\n".join(lines)]
 
+    def _error(self) -> list[str]:
+        if self.error is None:
+            return []
+        if not isinstance(self.error, Exception):
+            return [
+                "Finished calls are kept, also those of chunks that were cut short. "
+                "Retry, or run the same job again, to resume."
+            ]
+        message = "\n".join(explain(self.error, self.spec.secrets)).strip()
+        lines = [self.quote.cut(line, _LONGEST_LINE) for line in message.splitlines()]
+        if len(lines) > 2 * _ERROR_END:  # The cause comes first, and what to do last.
+            lines[_ERROR_END:-_ERROR_END] = ["… (the run's log has the lines between)"]
+        parts = ["### Error", self.quote.block("\n".join(lines))]
+        if any(step.problems() for step in self.state.steps):
+            parts.append("Each failed chunk has its own error in the log of its task run.")
+        return parts
 
-def _block(message: str) -> str:
-    """Lines as inert text, narrow enough for the UI, which does not wrap them."""
-    wrap = partial(textwrap.wrap, width=_BLOCK_WIDTH, break_on_hyphens=False)
-    lines = [part for line in message.splitlines() for part in wrap(line[:1000]) or [""]]
-    if len(lines) > 2 * _BLOCK_END:  # The cause comes first, and what to do last.
-        lines[_BLOCK_END:-_BLOCK_END] = ["…"]
-    return "\n".join(f"    {line}" for line in lines)
+    def _timelines(self) -> list[str]:
+        parts = []
+        for step in (step for step in self.state.steps if step.outcomes):
+            if len(self.spec.steps) > 1:
+                parts.append(self.quote.inline(step.name))
+            parts.append(f"![Chunks over time]({timeline(step.outcomes)})")
+        return ["### Chunks over time", *parts] if parts else []
 
+    def _set_aside(self) -> list[str]:
+        if self.version:
+            chunks = self.version.results(self.spec.folder)
+        else:
+            chunks = [saved for step in self.state.steps for saved in step.finished()]
+        return set_aside_section(self.state, chunks, bool(self.version), self.quote)
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *rows])
+    def _output_chunks(self) -> list[StoredChunk]:
+        if self.version:
+            return self.version.saved(self.spec.folder)
+        reached_last = len(self.state.steps) == len(self.spec.steps)
+        return self.state.steps[-1].finished() if reached_last else []
+
+    def _sample(self) -> list[str]:
+        return sample_section(self.spec, self._output_chunks(), self.quote)
+
+    def _schema(self) -> list[str]:
+        if self.version:
+            return schema_section(self.version.schema, self.quote)
+        first = next((saved for saved in self._output_chunks() if saved.section.rows), None)
+        return schema_section(first.schema, self.quote) if first else []

@@ -1,9 +1,10 @@
 """The task for one chunk of one step. Its checkpoint is its cache record."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from prefect import task
+from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
 from prefect_chunks.engine.execution.chunk import Outcome
@@ -12,6 +13,8 @@ from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.tasks.cache import Checkpoint, cache_options
 
 CHUNK_TASK, HELPER_TASK = "process-chunk", "prepare-chunks"
+ONLY_IN_UI = "only_in_ui"
+"""The attribute of a log record that the terminal is spared."""
 
 
 class Work:
@@ -55,7 +58,11 @@ def process_chunk(work: Work) -> Outcome:
     """Turn one chunk into a checkpoint."""
     outcome: Outcome = work.call()
     if outcome.saved is None:
-        raise ChunkError(outcome)
+        error = ChunkError(outcome)
+        # A task run's page shows its log, and not the message of its state.
+        level = logging.ERROR if outcome.problem else logging.WARNING
+        get_run_logger().log(level, str(error), extra={ONLY_IN_UI: True})
+        raise error
     return outcome
 
 

@@ -30,3 +30,12 @@ def page_at(site):
         page.route("**/api/collections/**", lambda route: route.abort())
         yield page
         browser.close()
+
+
+def too_wide(element, sidebar):
+    """The text of what, inside the element, reaches the sidebar or has to be scrolled to."""
+    script = """(element, edge) => [...element.querySelectorAll("*")]
+        .filter(e => e.getBoundingClientRect().right > edge
+            || (e.clientWidth && e.scrollWidth > e.clientWidth + 1))
+        .map(e => e.textContent)"""
+    return element.evaluate(script, sidebar.bounding_box()["x"])

@@ -8,9 +8,11 @@ import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from xml.etree import ElementTree
 
 import httpx
 import servers
+from markdown_it import MarkdownIt
 
 from prefect_chunks import load
 
@@ -25,7 +27,7 @@ from pathlib import Path
 
 def reached(name, row):
     try:
-        return row["id"] >= int(Path(__file__).with_name(name).read_text() or 0)
+        return row["id"] >= int(Path(f"{Path(__file__).parent}-{name}").read_text() or 0)
     except FileNotFoundError:
         return False
 
@@ -73,12 +75,18 @@ class Project:
 
     @contextmanager
     def calls_will(self, behaviour, from_row):
-        """Make calls `hold`, be `slow` or `break`, without a change to the transform's code."""
-        (self.folder / behaviour).write_text(str(from_row))
+        """Make calls `hold`, be `slow` or `break`, as a service would: the job stays the same."""
+        self.switch(behaviour, from_row)
         try:
             yield
         finally:
-            (self.folder / behaviour).unlink()
+            Path(f"{self.folder}-{behaviour}").unlink()
+
+    def switch(self, behaviour, from_row):
+        """Its file lies outside the project, since one inside would be part of the step."""
+        draft = Path(f"{self.folder}-draft")
+        draft.write_text(str(from_row))
+        draft.replace(f"{self.folder}-{behaviour}")
 
     def log(self):
         """The row, process and time of each call that succeeded."""
@@ -113,6 +121,36 @@ class Project:
 
     def start(self, *command, **environment):
         return servers.process(command, cwd=self.folder, env=os.environ | QUICK_POLLS | environment)
+
+
+class Report:
+    """A run's report, rendered from its Markdown."""
+
+    def __init__(self, markdown):
+        parser = MarkdownIt("commonmark").enable("table")
+        parser.validateLink = lambda url: True  # As in the UI, which shows SVG data URLs.
+        self.page = ElementTree.fromstring(f"<page>{parser.render(markdown)}</page>")
+        self.text = " ".join(" ".join(self.page.itertext()).split())
+        self.title = self.page.find("h2").text
+        self.blocks = ["".join(block.itertext()) for block in self.page.iter("pre")]
+        self.changes = ["".join(item.itertext()) for item in self.page.iter("li")]
+        self.tables = [
+            [["".join(cell.itertext()) for cell in row] for row in table.iter("tr")]
+            for table in self.page.iter("table")
+        ]
+
+    def column(self, name):
+        """One of the counts, for each step."""
+        header, *rows = next(table for table in self.tables if name in table[0])
+        return [row[header.index(name)] for row in rows]
+
+    def counts(self, unit, *kinds):
+        """Of a job with one step."""
+        return [int(count) for kind in kinds for count in self.column(f"{unit} {kind}")]
+
+    def has_unbroken(self, text):
+        """Whether the text is there whole, wherever its lines were wrapped."""
+        return "".join(text.split()) in "".join(self.text.split())
 
 
 class Api:
@@ -166,3 +204,6 @@ class Api:
         """The newest first."""
         wanted = {"flow_run_id": {"any_": [run]}, "type": {"any_": [kind]}}
         return self.ask("/artifacts/filter", {"artifacts": wanted, "sort": "CREATED_DESC"})
+
+    def report(self, run):
+        return Report(self.wait(lambda: self.artifacts(run, "markdown"), "the report")[0]["data"])

@@ -111,6 +111,8 @@ def _kept(error: SchemaConflictError, state: RunState) -> SchemaConflictError:
 def _failure(step: StepState, state: RunState) -> str:
     problems, unstarted = step.problems(), len(step.plan.todo) - len(step.outcomes)
     lines = [f"{len(problems)} of {len(step.plan.chunks)} chunks failed, so nothing was published."]
+    if 0 < (most := state.spec.options.max_errors) < state.failed_calls:
+        lines[0] += f" The cause: more calls failed than max_errors={most} allows."
     if unstarted:
         lines[0] += f" The run stopped early, and {unstarted} were not started."
     lines += ["", *problems[:1], "", *(p.partition("\n")[0] for p in problems[1:6])]

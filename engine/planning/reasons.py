@@ -34,8 +34,6 @@ def of_input(plan: Plan) -> list[str]:
         ]
     if head and not plan.spec.options.limit and (count := head.total("inputs")) != rows:
         reasons.append(f"the input went from {count:,} to {rows:,} rows")
-    if head and head.total("errors"):
-        reasons.append(f"{head.total('errors'):,} rows were set aside last time")
     return reasons
 
 
@@ -43,8 +41,14 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
     """The likeliest reason for work, where nothing is known to have changed."""
     if plan.job.unfinished:
         return "the last run did not finish, or was a trial"
-    if not plan.job.history.head:
+    if not (head := plan.job.history.head):
         return "this is the first run"
+    if plan.history.retired:
+        return "redo discarded some results"
+    if 0 < step.calls <= head.total("errors"):
+        return "the rows that were set aside are tried again"
+    if plan.spec.options.limit and not step.calls:
+        return "this is a trial"
     if step.identity.position:
         return "its input changed"
     return "the input, a file that a row names, or the way the input is cut changed"
@@ -61,8 +65,8 @@ def _differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[st
 
 
 def _edits(record: StepRecord, step: Identity) -> list[str]:
-    files = [f"{describe(name)} changed" for name in step.changed(record.reads)]
-    return _differences(record.code, step.code.code) + files
+    files = dict.fromkeys(f"{describe(name)} changed" for name in step.changed(record.reads))
+    return [*_differences(record.code, step.code.code), *files]
 
 
 def of_step(plan: Plan, step: Identity) -> list[str]:

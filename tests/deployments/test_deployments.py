@@ -14,6 +14,18 @@ from prefect_chunks import ChunksError, map_chunks
 from prefect_chunks.cli import main
 
 REPOSITORY = Path(__file__).parents[2]
+STEPS = """
+from llm import ask
+from prefect_chunks import map_chunks, step
+
+def tidy(row):
+    return {"question": row["question"].strip()}
+
+def sign(row):
+    return {"answer": row["answer"] + " Yes."}
+
+steps = [tidy, step(ask), sign]
+"""
 
 
 @pytest.fixture
@@ -57,6 +69,56 @@ def test_a_script_serves_its_own_function_without_a_main_guard(api, project):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("given", ["as an import string", "as the list"])
+def test_editing_the_last_of_a_deployments_steps_reruns_only_that_one(api, project, given):
+    name, script = f"steps {given}", project.folder / "pipeline.py"
+    code = STEPS
+    command = [COMMAND, "serve", "questions", "pipeline:steps", "answers", "--workers", 1]
+    command += ["--name", name]
+    if given == "as the list":
+        job = '{"source": "questions", "transform": steps, "output": "answers", "workers": 1}'
+        code += f"map_chunks.serve({name!r}, parameters={job})"
+        command = [sys.executable, script]
+    script.write_text(code)
+    with project.start(*command):
+        first = api.start(name)
+        assert api.ended(first)["name"] == "Completed"
+        assert project.is_answered(suffix=" Yes.")
+        script.write_text(code.replace(" Yes.", " Perhaps."))
+        second = api.start(name)
+        assert api.ended(second)["name"] == "Completed"
+    assert project.is_answered(suffix=" Perhaps.")
+    assert project.calls() == list(range(20))
+    assert api.report(first).column("Calls made") == ["20", "20", "20"]
+    assert api.report(second).column("Calls made") == ["0", "0", "20"]
+    (change,) = api.report(second).changes
+    assert change.startswith("sign: ")
+    api.wait(lambda: {"tidy chunk 0", "ask chunk 0"} <= set(api.tasks(second, "Cached")), "tasks")
+    api.wait(lambda: "sign chunk 0" in api.tasks(second, "Completed"), "the last step's task")
+
+
+@pytest.mark.slow
+def test_a_deployment_writes_to_s3_with_only_a_blocks_keys(api, project, bucket, s3_server):
+    aws = pytest.importorskip("prefect_aws")
+    aws.AwsCredentials(
+        aws_access_key_id=servers.KEY,
+        aws_secret_access_key=servers.SECRET,
+        aws_client_parameters={"endpoint_url": s3_server},
+    ).save("deployed", overwrite=True)
+    job = ["questions", "llm:ask", f"{bucket}/answers", "--credentials", "aws-credentials/deployed"]
+    # Without the block, a run has no keys and reaches no server.
+    nothing = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+    nothing["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{servers.free_port()}"
+    with project.start(COMMAND, "serve", *job, "--workers", 1, "--name", "to-s3", **nothing):
+        run = api.start("to-s3")
+        assert api.ended(run)["name"] == "Completed"
+    assert project.is_answered(f"{bucket}/answers")
+    assert api.report(run).has_unbroken(f"Output: {bucket}/answers")
+    seen = api.deployment("to-s3"), api.ask(f"/flow_runs/{run}"), api.report(run).text
+    assert servers.SECRET not in str(seen)
+
+
+@pytest.mark.slow
 def test_a_process_pool_runs_both_deployments_of_the_shipped_file(api, project):
     shutil.copy(REPOSITORY / "deployments/prefect.yaml", project.folder)
     # `prefect work-pool create` would have the server fetch a list of pool types from the internet.
@@ -72,8 +134,10 @@ def test_a_process_pool_runs_both_deployments_of_the_shipped_file(api, project):
     with project.start(*worker, PROJECT_DIRECTORY=str(project.folder)):
         assert api.ended(api.start("nightly"))["name"] == "Completed"
         assert project.calls() == list(range(20))
-        assert api.ended(api.start("backfill", limit=None))["name"] == "Completed"
+        backfill = api.start("backfill", limit=None, keep_checkpoints=True)  # Not in the form.
+        assert api.ended(backfill)["name"] == "Completed"
         assert project.calls() == sorted(2 * list(range(20)))
+        assert any((project.folder / "answers/_checkpoints").iterdir())
         refused = api.ended(api.start("nightly", storage_options={"secret": "written-in-clear"}))
     assert project.is_answered()
     assert refused["name"] == "Failed"
@@ -136,10 +200,13 @@ def test_parameters_that_no_run_could_use_are_refused_when_deploying(parameters,
         map_chunks.to_deployment("wrong", parameters=parameters)
 
 
-def test_the_form_has_the_essentials_first_and_describes_every_field():
+def test_the_form_has_the_everyday_fields_first_and_describes_every_field():
     form = map_chunks.with_options(retries=1).to_deployment("form")._parameter_openapi_schema
     fields = form.properties
     in_order = sorted(fields, key=lambda name: fields[name]["position"])
     assert in_order[:3] == form.required == ["source", "transform", "output"]
+    assert in_order[3:5] == ["limit", "fn_kwargs"]
+    assert in_order.index("max_errors") < in_order.index("force") < in_order.index("batched")
+    assert "keep_checkpoints" not in fields
     assert [name for name in fields if "type" not in fields[name]] == ["source"]
     assert all(field["description"] for field in fields.values())

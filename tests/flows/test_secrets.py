@@ -56,7 +56,7 @@ def aftermath(tmp_path_factory, s3_server):
 def test_a_secret_is_in_no_database_log_artifact_traceback_or_file(aftermath, name):
     _, places = aftermath
     database = b"".join(data for place, data in places.items() if "prefect.db" in place)
-    for sign in (b"refused the key ***", b"Schema and sample rows", b"chunk 0"):
+    for sign in (b"refused the key ***", b"Sample rows", b"chunk 0"):
         assert sign in database  # So the search does see logs, reports and tasks.
     secret = SECRETS.get(name, servers.SECRET).encode()
     assert [place for place, data in places.items() if secret in data] == []
