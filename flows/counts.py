@@ -12,9 +12,9 @@ from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import StoredChunk, inspect_part
 
-_CALLS = ["Rows finished", "Calls made", "Calls reused", "Calls kept"]
-_CHUNKS = ["Chunks reused", "Chunks computed", "Chunks failed", "Chunks not done"]
-_LONGEST_NAME = 14  # Of a step, on one line beside four columns.
+Counts = dict[str, str]
+"""A line of a table, by heading."""
+_LONGEST_NAME = 12  # Of a step, on one line beside five columns.
 
 
 @dataclass
@@ -25,45 +25,59 @@ class _Stored:
     calls: int | None
     """None if storage could not be asked."""
 
+    @property
+    def errors(self) -> int:
+        return sum(saved.section.errors for saved in self.chunks.values())
+
 
 def counts_section(state: RunState, quote: Quoting) -> list[str]:
     assert state.plan
-    calls, chunks = [], []
-    for step in state.steps:
-        stored = _stored(step, state.plan.job)
-        calls.append(_of_calls(step, stored))
-        chunks.append(_of_chunks(step, stored))
+    stored = [_stored(step, state.plan.job) for step in state.steps]
+    calls = list(map(_of_calls, state.steps, stored))
+    chunks = list(map(_of_chunks, state.steps, stored))
+    has_errors = any(own.errors for own in stored)
 
-    def by_step(header: list[str], rows: list[list[str]]) -> str:
+    def by_step(header: list[str], rows: list[Counts]) -> str:
         steps = state.spec.steps
-        if len(steps) == 1:
-            return table(header, rows)
-        rows = rows + [["not started", "", "", ""] for _ in steps[len(rows) :]]
-        names = (quote.inline(step.name, longest_word=_LONGEST_NAME) for step in steps)
-        return table(["Step", *header], ([n, *row] for n, row in zip(names, rows, strict=True)))
+        rows = rows + [{header[0]: "not started"} for _ in steps[len(rows) :]]
+        if len(steps) > 1:
+            names = (quote.inline(step.name, longest_word=_LONGEST_NAME) for step in steps)
+            rows = [{"Step": name, **row} for name, row in zip(names, rows, strict=True)]
+            header = ["Step", *header]
+        return table(header, ([row.get(name, "") for name in header] for row in rows))
 
     legend = "A call takes one row or one batch. Those made include any that failed. Those kept "
     legend += "have a stored result, which the next run reuses."
     if cost := sum(step.cost for step in state.steps):
         legend += f" This run spent ${cost:,.4f}." if cost < 1 else f" This run spent ${cost:,.2f}."
-    return [by_step(_CALLS, calls), legend, by_step(_CHUNKS, chunks)]
+    header = [name for name in calls[0] if has_errors or name != "Rows set aside"]
+    return [by_step(header, calls), legend, by_step(list(chunks[0]), chunks)]
 
 
-def _of_calls(step: StepState, stored: _Stored) -> list[str]:
+def _of_calls(step: StepState, stored: _Stored) -> Counts:
     is_done = len(step.by_chunk()) == len(step.plan.chunks)
     reused = step.calls_reused if is_done else step.plan.calls_reused
     # A cluster's workers tell nothing of a chunk that was cut short, but its calls are stored.
     made = max(step.calls, (stored.calls or 0) - reused)
     rows = max(step.rows_finished, sum(step.plan.chunks[n].rows for n in stored.chunks))
-    kept = "unknown" if stored.calls is None else f"{stored.calls:,}"
-    return [f"{rows:,} of {step.rows:,}", f"{made:,}", f"{reused:,}", kept]
+    return {
+        "Rows finished": f"{rows - stored.errors:,} of {step.rows:,}",
+        "Rows set aside": f"{stored.errors:,}",
+        "Calls made": f"{made:,}",
+        "Calls reused": f"{reused:,}",
+        "Calls kept": "unknown" if stored.calls is None else f"{stored.calls:,}",
+    }
 
 
-def _of_chunks(step: StepState, stored: _Stored) -> list[str]:
+def _of_chunks(step: StepState, stored: _Stored) -> Counts:
     reused = len(step.plan.stored)
     failed = sum(bool(o.problem) for n, o in step.outcomes.items() if n not in stored.chunks)
-    not_done = len(step.plan.chunks) - len(stored.chunks) - failed
-    return [f"{count:,}" for count in (reused, len(stored.chunks) - reused, failed, not_done)]
+    return {
+        "Chunks reused": f"{reused:,}",
+        "Chunks computed": f"{len(stored.chunks) - reused:,}",
+        "Chunks failed": f"{failed:,}",
+        "Chunks not done": f"{len(step.plan.chunks) - len(stored.chunks) - failed:,}",
+    }
 
 
 def _stored(step: StepState, job: Job) -> _Stored:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 from prefect import get_run_logger
@@ -27,6 +27,7 @@ class BusyError(Exception):
 class FlowObserver(Observer):
     def __init__(self, run: FlowRun) -> None:
         self.run_id, self._run, self._logger = str(run.id), run, get_run_logger()
+        self._bar: _Bar | None = None
 
     def log(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, message)
@@ -37,7 +38,8 @@ class FlowObserver(Observer):
         super().waiting(notice)
 
     def displays(self, progress: Progress) -> list[Callable[[], None]]:
-        return [*super().displays(progress), partial(_in_ui, progress)]
+        self._bar = _Bar(progress)
+        return [*super().displays(progress), self._bar.keep_updating]
 
     def published(self, state: RunState) -> None:
         assert state.plan
@@ -60,23 +62,35 @@ class FlowObserver(Observer):
     def ended(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
         if not isinstance(error, BusyError):
             post_report(state, result, error)
+        if error and self._bar and self._bar.artifact:
+            self._bar.update()  # Calls in flight have finished since the step was stopped.
         super().ended(state, result, error)
 
 
-def _in_ui(progress: Progress) -> None:
-    artifact: Any = None
-    last = progress.ended.wait(_FIRST_UPDATE_SECONDS)  # A step this short has only the report.
-    while not last:
-        # Each update is a write to the server's database, so a long step makes fewer.
-        pause = min(
-            _FIRST_UPDATE_SECONDS + (time.monotonic() - progress.started) / 100, _LONGEST_PAUSE
-        )
-        last = artifact is not None and progress.ended.wait(pause)
-        try:
-            percent = 100 * progress.done // (progress.total or 1)
-            if artifact is None:
-                artifact = create_progress_artifact(percent, description=progress.line())
+class _Bar:
+    """A step's progress artifact."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.artifact: Any = None
+
+    def keep_updating(self) -> None:
+        progress = self._progress
+        if progress.ended.wait(_FIRST_UPDATE_SECONDS):  # A step this short has only the report.
+            return
+        self.update()
+        is_last = False
+        while not is_last:
+            # Each update is a write to the server's database, so a long step makes fewer.
+            pause = _FIRST_UPDATE_SECONDS + (time.monotonic() - progress.started) / 100
+            is_last = progress.ended.wait(min(pause, _LONGEST_PAUSE))
+            self.update()
+
+    def update(self) -> None:
+        progress = self._progress
+        percent = 100 * progress.done // (progress.total or 1)
+        with suppress(Exception):  # The job goes on without its server.
+            if self.artifact is None:
+                self.artifact = create_progress_artifact(percent, description=progress.line())
             else:
-                update_progress_artifact(artifact, percent, description=progress.line())
-        except Exception:  # The job goes on without its server.
-            last = progress.ended.wait(pause)
+                update_progress_artifact(self.artifact, percent, description=progress.line())

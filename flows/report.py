@@ -22,6 +22,7 @@ from prefect_chunks.storage.parts import StoredChunk
 _MOST_CHANGES = 30
 _ERROR_END, _LONGEST_LINE = 40, 10_000
 _PROSE = re.compile(r"[a-z][a-z0-9 ,]*")  # Nothing in it means anything to Markdown.
+_UNDERLINE = re.compile(r" +[~^]+")  # Of a traceback. It points at nothing once lines are wrapped.
 _LINE = BLOCK_WIDTH - 14  # Characters of inline code that fit after a label or a bullet.
 
 
@@ -115,7 +116,11 @@ class _Report:
                 "Retry, or run the same job again, to resume."
             ]
         message = "\n".join(explain(self.error, self.spec.secrets)).strip()
-        lines = [self.quote.cut(line, _LONGEST_LINE) for line in message.splitlines()]
+        lines = [
+            self.quote.cut(line, _LONGEST_LINE)
+            for line in message.splitlines()
+            if not _UNDERLINE.fullmatch(line)
+        ]
         if len(lines) > 2 * _ERROR_END:  # The cause comes first, and what to do last.
             lines[_ERROR_END:-_ERROR_END] = ["… (the run's log has the lines between)"]
         parts = ["### Error", self.quote.block("\n".join(lines))]

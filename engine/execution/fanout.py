@@ -115,9 +115,16 @@ def _failure(step: StepState, state: RunState) -> str:
         lines[0] += f" The cause: more calls failed than max_errors={most} allows."
     if unstarted:
         lines[0] += f" The run stopped early, and {unstarted} were not started."
-    lines += ["", *problems[:1], "", *(p.partition("\n")[0] for p in problems[1:6])]
-    if len(problems) > 6:
-        lines.append(f"... and {len(problems) - 6} more.")
+    by_cause: dict[str, list[str]] = {}
+    for line in (problem.partition("\n")[0] for problem in problems):
+        by_cause.setdefault(line.partition(": ")[2], []).append(line)
+    lines += ["", *problems[:1]]
+    for at, (line, *alike) in enumerate(list(by_cause.values())[:6]):
+        lines += ["", line] if at else []
+        lines += [f"{len(alike)} more failed with the same error."] if alike else []
+    if others := sum(map(len, list(by_cause.values())[6:])):
+        lines += ["", f"And {others} more, with other errors."]
+    lines.append("")
     return "\n".join([*lines, _how_to_resume(state)])
 
 

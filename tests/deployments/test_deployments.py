@@ -190,6 +190,7 @@ def test_a_deployment_stores_paths_and_functions_as_text():
     [
         ({"source": [{"a": 1}]}, "Save the rows first"),
         ({"transform": lambda row: row}, "give it a name"),
+        ({"transform": [shutil.copy, shutil.move]}, "name may hold a list of steps"),
         ({"fn_kwargs": {"client": object()}}, r"fn_kwargs\['client'\] is a object"),
         ({"worker": 2}, "not parameters of map_chunks"),
         ({"rate_limit": "fast"}, "600/minute"),

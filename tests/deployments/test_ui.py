@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 import uuid
@@ -152,6 +153,8 @@ def test_cancel_stops_the_calls_and_keeps_their_results_for_a_retry(api, page, p
         assert stopped.title == "Stopped: nothing was published"
         assert stopped.counts("Calls", "made", "reused", "kept") == [made, 0, made]
         assert stopped.column("Rows finished") == [f"{made} of 240"]
+        bar = f"{made} of 240 rows"
+        api.wait(lambda: api.artifacts(run, "progress")[0]["description"].startswith(bar), bar)
         retry_makes_only_the_missing_calls(api, page, project, run, in_flight=1)
     assert api.report(run).counts("Calls", "reused") == [made]
     assert api.report(run).counts("Chunks", "reused") == stopped.counts("Chunks", "computed")
@@ -165,7 +168,7 @@ def test_a_trial_from_the_form_keeps_its_name_and_shows_its_rows_as_text(api, pa
         page.get_by_role("textbox", name="Run Name").fill("new-prompt")
         form = page.get_by_role("tabpanel", name="Form")
         form.get_by_role("textbox", name="output", exact=True).fill("from-the-form")
-        form.get_by_role("spinbutton", name="limit", exact=True).fill("5")
+        form.get_by_role("spinbutton", name=re.compile("^limit")).fill("5")
         form.get_by_role("spinbutton", name="concurrency").fill("3")
         form.get_by_role("textbox", name="rate_limit").fill("1000/second")
         replace_code(form.locator(".cm-content").first, json.dumps({"suffix": hostile}))

@@ -102,6 +102,7 @@ def test_rows_set_aside_show_in_the_state_and_title_and_are_grouped_by_kind(repo
         "CompletedWithErrors",
     )
     assert shown.state.result().errors == 9
+    assert (shown.column("Rows finished"), shown.counts("Rows", "set aside")) == (["1 of 10"], [9])
     assert shown.has_unbroken("5 rows: KeyError KeyError: 4")
     assert "And 2 rows with other messages" in shown.text
     assert shown.has_unbroken(f"{cause} 4 rows, the first at {source}, line 1")
@@ -111,6 +112,8 @@ def test_rows_set_aside_show_in_the_state_and_title_and_are_grouped_by_kind(repo
     assert (again.title, again.changes) == ("Nothing changed: 1 row, 9 set aside", [])
     assert "set aside are tried again" in again.text
     assert "more calls failed than max_errors=3 allows" in report(source, ask, max_errors=3).text
+    failed = report(source, ask, chunk_size=1, output="other").text
+    assert "3 more failed with the same error. chunk 4 failed" in failed
 
     def call():
         return map_chunks(source, ask, tmp_path / "out", workers=0, max_errors=9)
