@@ -73,10 +73,12 @@ def test_a_script_serves_its_own_function_without_a_main_guard(api, project):
 def test_editing_the_last_of_a_deployments_steps_reruns_only_that_one(api, project, given):
     name, script = f"steps {given}", project.folder / "pipeline.py"
     code = STEPS
-    command = [COMMAND, "serve", "questions", "pipeline:steps", "answers", "--workers", 1]
-    command += ["--name", name]
+    command = [COMMAND, "serve", "questions", "pipeline:steps", "answers", "--workers", 0]
+    command += ["--chunk-size", 20, "--name", name]
     if given == "as the list":
-        job = '{"source": "questions", "transform": steps, "output": "answers", "workers": 1}'
+        job = (
+            'dict(source="questions", transform=steps, output="answers", workers=1, chunk_size=20)'
+        )
         code += f"map_chunks.serve({name!r}, parameters={job})"
         command = [sys.executable, script]
     script.write_text(code)

@@ -195,7 +195,7 @@ def test_a_run_of_three_steps_that_set_rows_aside_stands_out_and_fits_its_column
     (project.folder / "steps.py").write_text(STEPS)
     with project.calls_will("break", 17):
         job = ["questions", "steps:steps", "linked", "--workers", 0, "--max-errors", 5]
-        project.run(COMMAND, "run", *job, PREFECT_API_URL=api.url)
+        project.run(COMMAND, "run", *job, "--chunk-size", 20, PREFECT_API_URL=api.url)
     wanted = {"flow_runs": {"name": {"any_": ["steps → linked"]}}}
     (run,) = api.ask("/flow_runs/filter", wanted)
     page.goto("/v2/runs")
