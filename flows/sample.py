@@ -12,7 +12,7 @@ from prefect.settings import get_current_settings
 
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.flows.markdown import Quoting, counted, table
-from prefect_chunks.storage.columns.tables import to_rows
+from prefect_chunks.storage.columns.showing import rows_to_show
 from prefect_chunks.storage.parts import StoredChunk
 
 _ROWS, _VALUE = 3, 200
@@ -65,7 +65,7 @@ def _rows(chunks: Sequence[StoredChunk], most: int, whole: bool) -> Iterator[dic
     with_rows = (saved for saved in chunks if saved.section.rows)
     for saved in with_rows:
         rows = saved.table() if whole else saved.head()
-        yield from to_rows(rows.slice(0, most))
+        yield from rows_to_show(rows.slice(0, most))
         if rows.num_rows < saved.section.rows:
             return
 

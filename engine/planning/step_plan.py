@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from prefect_chunks.engine.execution.blocks import call_count, keys_of_chunk
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.planning.chunks import Chunk, first_indices
 from prefect_chunks.engine.planning.history import StepHistory
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.index import Hit, Index
@@ -72,7 +71,7 @@ def find_stored(
     identity: Identity, chunks: list[Chunk], form: Any, store: ResultStore, history: StepHistory
 ) -> StepPlan:
     """A plan with the chunks that need no work. `form` is what else shapes a stored chunk."""
-    indices = [0, *accumulate(chunk.rows for chunk in chunks)][:-1]
+    indices = first_indices(chunks)
     keying, seen, keys = identity.keying, Counter[str](), []
     for chunk, index in zip(chunks, indices, strict=True):
         batches = [rows for _, rows in chunk.runs] if keying.batch_size else []
@@ -110,7 +109,6 @@ def _unusable(
         if not ledger.reads or any(map(identity.changed, ledger.reads.values())):
             yield id(saved)
 
-    published = {saved.section.ledger.checksum for saved in store.published}
     discarded = set(np.unique(retired >> 32).tolist())
     counts = Counter(family for s in chunks for family in s.section.families or ())
     unlisted = any(s.section.families is None for s in chunks)
@@ -120,10 +118,10 @@ def _unusable(
         if discarded and (families is None or not discarded.isdisjoint(families)):
             return True
         shares = unlisted or any(counts[family] > 1 for family in families or ())
-        return shares and saved.section.ledger.checksum not in published
+        return shares and not store.is_published(saved)
 
     involved = related(chunks, list(filter(is_doubtful, chunks)))
-    involved.sort(key=lambda saved: saved.section.ledger.checksum not in published)
+    involved.sort(key=lambda saved: not store.is_published(saved))
     ids = [retired, *(ledger.calls["id"].copy() for ledger in readable_ledgers(involved))]
     is_first = np.zeros(sum(map(len, ids)), bool)
     is_first[np.unique(np.concatenate(ids), return_index=True)[1]] = True
@@ -155,6 +153,7 @@ def look_up(
 
     wanted = {n: np.ones(call_count(plan.chunks[n], identity.keying), bool) for n in plan.todo}
     for keying, chunks in candidates.items():
+        chunks.sort(key=lambda saved: not store.is_published(saved))
         index = Index(
             chunks, in_use, history.retired_ids, lambda reads: not identity.changed(reads)
         )

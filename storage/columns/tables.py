@@ -19,8 +19,10 @@ from prefect_chunks.storage.columns.arrays import (
     table_of,
     to_column,
 )
+from prefect_chunks.storage.columns.media import linked_paths
 from prefect_chunks.storage.columns.notes import (
     ABSENT,
+    LINKED,
     NEGATIVE,
     NULL,
     WIDE,
@@ -168,11 +170,16 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def with_ranges(table: pa.Table) -> pa.Table:
-    """The table, with notes on the integers and timestamps that a wider type could not take."""
+    """The table, with notes on the integers and timestamps that a wider type could not take.
+
+    It also notes the columns that name media files in place of holding them.
+    """
     columns = []
     for field, column in zip(table.schema, table.columns, strict=True):
-        notes = notes_of(field)
+        notes = notes_of(field) - {(LINKED, "")}
         _note_ranges(column, "", notes)
+        if any(linked_paths(column, feature_of(field))):
+            notes.add((LINKED, ""))
         columns.append((noted(field.name, field.type, notes, feature_of(field)), column))
     return table_of(columns, table.num_rows)
 

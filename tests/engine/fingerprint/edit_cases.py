@@ -108,7 +108,7 @@ f = Job("tables")""",
     },
     "a native read in SQL": {
         "job.py": "import duckdb\n"
-        "def f(row): return duckdb.connect().sql(\"select rate from 'r.csv'\").fetchone()[0]",
+        "def f(row): return duckdb.connect().sql(\"select rate from 'r.csv'\").fetchall()",
         "r.csv": RATES,
     },
     "a native connection": {
@@ -116,7 +116,7 @@ f = Job("tables")""",
             import duckdb
             db = duckdb.connect()
             db.execute("create table t as from read_csv('r.csv')")
-            def f(row): return db.sql("from t").fetchone()[0]""",
+            def f(row): return db.sql("from t").fetchall()""",
         "r.csv": RATES,
     },
     "a lookup in SQLite": "NAME = '«a¦b»'"
@@ -271,6 +271,23 @@ f = Job("tables")""",
             heat: float = 0.0
         OPTIONS = Options(«1¦2»)
         def f(row): return dataclasses.asdict(OPTIONS)""",
+    "two constants that swap their values": "A, B = «1, 2¦2, 1»\ndef f(row): return A - B",
+    "a constant in a class inside the function": """
+        TONE = "«dry¦warm»"
+        def f(row):
+            class Style: tone = TONE
+            return vars(Style)["tone"]""",
+    "a subclass of a native type": "class Shots(collections.deque): pass\nS = Shots('«a¦b»')\n"
+    "def f(row): return list(S)",
+    "the end of a long chain of calls": "def g0(): return «1¦2»\n"
+    + "".join(f"def g{n + 1}(): return g{n}()\n" for n in range(200))
+    + "def f(row): return g200()",
+    "variables with a prefix": {
+        "job.py": "def f(row): return [v for k, v in os.environ.items() if k.startswith('APP_')]",
+        "$APP_TONE": "«dry¦warm»",
+    },
+    "a cell of a table": "import pandas\nT = pandas.DataFrame({'a': ['x', '«y¦z»']})\n"
+    "def f(row): return T.a[1]",
     "a seed": "R = random.Random(«1¦2»)\ndef f(row): return R.getstate()[1][1]",
     "a fitted model": "from sklearn.linear_model import Ridge\nM = Ridge().fit([[0], [1]], [0, «1¦2»])\n"
     "def f(row): return float(M.predict([[1]])[0])",
@@ -310,8 +327,8 @@ LEAVES_ROWS = {
         ".env": f"TONE=dry\nACME_TOKEN={KEY}\nLEVEL=«1¦2»",
     },
     "a key and an unread variable in the settings' file": {
-        "job.py": SETTINGS + "def f(row): return Settings().tone",
-        "app.env": f"APP_TONE=dry\nAPP_API_KEY={KEY}\nLEVEL=«1¦2»",
+        "job.py": SETTINGS.replace("app.env", ".env") + "def f(row): return Settings().tone",
+        ".env": f"APP_TONE=dry\nAPP_API_KEY={KEY}\nLEVEL=«1¦2»",
         "$UNRELATED": "«1¦2»",
     },
     "a copy of the environment": {
@@ -450,6 +467,12 @@ LEAVES_ROWS = {
         from sklearn.pipeline import make_pipeline
         P = make_pipeline(CountVectorizer(), LogisticRegression()).fit(["aa bb", "cc dd"], [0, 1])
         def f(row): return int(P.predict(["aa"])[0])
+        if TRIAL: f({})""",
+    "tables that were used": """
+        import datasets, pandas, pyarrow
+        T = pandas.DataFrame({"a": ["x", None], "b": [1, 2]}).set_index("b")
+        A, D = pyarrow.table({"a": ["x", None]}), datasets.Dataset.from_dict({"a": [1]})
+        def f(row): return T.loc[1, "a"], A["a"][0].as_py(), D[0]
         if TRIAL: f({})""",
     "a retrying decorator": """
         import tenacity
