@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
-from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.state import RunState, StepState, in_dollars
 from prefect_chunks.flows.markdown import Quoting, table
 from prefect_chunks.storage.errors import StorageError
 from prefect_chunks.storage.job import CHECKPOINT, Job
@@ -48,8 +48,8 @@ def counts_section(state: RunState, quote: Quoting) -> list[str]:
 
     legend = "A call takes one row or one batch. Those made include any that failed. Those kept "
     legend += "have a stored result, which the next run reuses."
-    if cost := sum(step.cost for step in state.steps):
-        legend += f" This run spent ${cost:,.4f}." if cost < 1 else f" This run spent ${cost:,.2f}."
+    if money := in_dollars(state):
+        legend += f" This run: {', '.join(money)}."
     header = [name for name in calls[0] if has_errors or name != "Rows set aside"]
     return [by_step(header, calls), legend, by_step(list(chunks[0]), chunks)]
 

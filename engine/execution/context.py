@@ -59,7 +59,9 @@ class BuiltStep:
 
     def reads(self) -> dict[str, str]:
         """What all results so far depend on. A cache may hide a read that an earlier run saw."""
-        return self.config.reads | (self.recorder.reads() if self._functions else {})
+        reads = self.config.reads | (self.recorder.reads() if self._functions else {})
+        self.config.digests.last_reads = reads
+        return reads
 
     def new_digests(self) -> dict[str, tuple[str, str]]:
         """The files that were hashed here since the last time, so that no later run need hash them."""

@@ -17,6 +17,7 @@ from prefect_chunks.engine.execution.resources import environments, worker_count
 from prefect_chunks.engine.execution.serialization import UnsendableError, send
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.execution.worker import Worker
+from prefect_chunks.engine.fingerprint.caches import watching
 from prefect_chunks.engine.fingerprint.code import Fingerprint, calling_here
 from prefect_chunks.engine.options import parse_rate
 from prefect_chunks.engine.spec import JobSpec
@@ -131,7 +132,10 @@ class LocalExecutor:
             yield _Dispatch(self._pool, self.shared, step, width).slots()
             return
         here = Pool(self.shared, processes=False)
-        with calling_here(work.fingerprint, step.calls, step.kwargs):
+        with (
+            watching(work.fingerprint.found.caches, work.config.digests),
+            calling_here(work.fingerprint, step.calls, step.kwargs),
+        ):
             try:
                 here.resize([{}])
                 self._start_step(here, work, 1, step)

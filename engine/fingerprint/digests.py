@@ -55,6 +55,8 @@ class Digests:
     def __init__(self, scope: Scope, known: dict[str, tuple[str, str]]) -> None:
         """`known` holds a stamp and a digest for each file, and is added to in place."""
         self.scope, self.known = scope, known
+        self.last_reads: dict[str, str] = {}
+        """What the step's calls in this process are known to have read."""
 
     def of(self, name: str) -> str:
         kind, _, subject = name.partition(":")

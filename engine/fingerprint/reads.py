@@ -29,9 +29,8 @@ __all__ = ["Digests", "Reads", "Recorder", "Scope", "describe", "is_declared", "
 
 def describe(name: str) -> str:
     kind, _, subject = name.replace("<project>/", "").partition(":")
-    noun = (
-        "environment variable" if kind == "env" else "file" if is_file_name(subject) else "folder"
-    )
+    is_file = is_file_name(subject) or os.path.isfile(subject)
+    noun = "environment variable" if kind == "env" else "file" if is_file else "folder"
     return f"the content of {subject}" if "*" in subject else f"the {noun} {subject}"
 
 

@@ -55,6 +55,8 @@ class Walker(ValueHasher):
         self.unseen: set[str] = set()
         """The names that are used other than by the code that was `reached`."""
         self.variables: set[tuple[str, bool, bool]] = set()
+        self.caches: dict[str, Callable[[], Any]] = {}
+        """By label, how to get each variable whose content the step's calls fill."""
         self._references: dict[Any, Any] = {}
         self._names, self._waiting = Counter[str](), deque[Any]()
 
@@ -208,6 +210,9 @@ class Walker(ValueHasher):
         if isinstance(value, ModuleType) and not self.project.owns(value.__name__):
             return [self.value(value), self._library_settings(name, value, names)]
         stand_in = self._stand_in(name, value, is_attribute=label != name)
+        if hasattr(type(value), "cache_info") or stand_in not in (None, "unread"):
+            module = sys.modules.get(str(names.get("__name__")))  # Calls may assign it anew.
+            self.caches[label] = partial(getattr, module, label, value)
         if (isinstance(value, CODE) or hasattr(type(value), "cache_info")) and not stand_in:
             return self.called(value) if is_called else self.value(value)
         texts = [] if stand_in else [text for text in syntax.texts_of(names) if name in text]
