@@ -37,7 +37,7 @@ def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Exe
             state.changes = count_changes(job.folder, before, head)
     if before and state.changes:
         added, removed = state.changes.added, state.changes.removed
-        observer.log(f"Since version {before.version}: {added:,} rows added, {removed:,} removed.")
+        observer.log(f"Rows since version {before.version}: {added:,} added, {removed:,} removed.")
     try:
         if spec.is_export:
             from prefect_chunks.storage.export import export

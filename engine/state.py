@@ -37,6 +37,7 @@ class StepState:
         self._bulk_cost = self._reused_cost = 0.0
         self._stored_cost = sum(saved.section.cost for saved in plan.stored.values())
         self._planned = plan.calls
+        self._failed_chunks = 0
 
     def _counters(self) -> tuple[float, ...]:
         return self._shared.rows.value, self._shared.calls.value, self._shared.dollars.value
@@ -44,6 +45,7 @@ class StepState:
     def add(self, number: int, outcome: Outcome) -> None:
         self.outcomes[number] = outcome
         self._reused_cost += outcome.reused_cost
+        self._failed_chunks += bool(outcome.problem)
         own = outcome.rows, outcome.calls, outcome.cost
         self._ended = [total + more for total, more in zip(self._ended, own, strict=True)]
 
@@ -66,6 +68,11 @@ class StepState:
     def rows_done(self) -> int:
         """Input rows that this run has finished."""
         return min(int(self._count(0)), self.rows - self.rows_stored)
+
+    @property
+    def rows_finished(self) -> int:
+        """With those of earlier runs. A chunk that failed, even after its last call, lacks one."""
+        return max(0, min(self.rows_stored + self.rows_done, self.rows - self._failed_chunks))
 
     @property
     def calls(self) -> int:
@@ -120,6 +127,9 @@ class RunState:
     steps: list[StepState] = field(default_factory=list)
     """Those that the run has reached."""
     reasons: list[str] = field(default_factory=list)
+    """What is known to have changed."""
+    likely_reason: str = ""
+    """Why there are calls to make, where nothing is."""
     changes: Changes | None = None
     """What the new version has added and removed, if there is one and that was quick to count."""
 

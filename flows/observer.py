@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 from prefect import get_run_logger
@@ -14,8 +14,7 @@ from prefect.events import emit_event
 from prefect_chunks.engine.observer import Observer, Progress
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.state import RunState
-from prefect_chunks.flows.report import post_report
-from prefect_chunks.storage.redact import redact
+from prefect_chunks.flows.report import full_path, post_report
 
 PUBLISHED_EVENT = "prefect-chunks.version.published"
 _FIRST_UPDATE_SECONDS, _LONGEST_PAUSE = 1.0, 30.0
@@ -28,6 +27,7 @@ class BusyError(Exception):
 class FlowObserver(Observer):
     def __init__(self, run: FlowRun) -> None:
         self.run_id, self._run, self._logger = str(run.id), run, get_run_logger()
+        self._bar: _Bar | None = None
 
     def log(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, message)
@@ -38,12 +38,12 @@ class FlowObserver(Observer):
         super().waiting(notice)
 
     def displays(self, progress: Progress) -> list[Callable[[], None]]:
-        return [*super().displays(progress), partial(_in_ui, progress)]
+        self._bar = _Bar(progress)
+        return [*super().displays(progress), self._bar.keep_updating]
 
     def published(self, state: RunState) -> None:
         assert state.plan
-        job, spec = state.plan.job, state.spec
-        head, output = job.history.head, redact(spec.output if spec.is_export else job.folder.url)
+        head, output = state.plan.job.history.head, full_path(state.spec.output)
         assert head
         emit_event(
             PUBLISHED_EVENT,
@@ -56,29 +56,43 @@ class FlowObserver(Observer):
                 "version": head.version,
                 "rows": head.total("rows"),
                 "errors": head.total("errors"),
+                "added": state.changes.added if state.changes else None,
+                "removed": state.changes.removed if state.changes else None,
             },
         )
 
     def ended(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
         if not isinstance(error, BusyError):
             post_report(state, result, error)
+        if error and self._bar and self._bar.artifact:
+            self._bar.update()  # Calls in flight have finished since the step was stopped.
         super().ended(state, result, error)
 
 
-def _in_ui(progress: Progress) -> None:
-    artifact: Any = None
-    last = progress.ended.wait(_FIRST_UPDATE_SECONDS)  # A step this short has only the report.
-    while not last:
-        # Each update is a write to the server's database, so a long step makes fewer.
-        pause = min(
-            _FIRST_UPDATE_SECONDS + (time.monotonic() - progress.started) / 100, _LONGEST_PAUSE
-        )
-        last = artifact is not None and progress.ended.wait(pause)
-        try:
-            percent = 100 * progress.done // (progress.total or 1)
-            if artifact is None:
-                artifact = create_progress_artifact(percent, description=progress.line())
+class _Bar:
+    """A step's progress artifact."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.artifact: Any = None
+
+    def keep_updating(self) -> None:
+        progress = self._progress
+        if progress.ended.wait(_FIRST_UPDATE_SECONDS):  # A step this short has only the report.
+            return
+        self.update()
+        is_last = False
+        while not is_last:
+            # Each update is a write to the server's database, so a long step makes fewer.
+            pause = _FIRST_UPDATE_SECONDS + (time.monotonic() - progress.started) / 100
+            is_last = progress.ended.wait(min(pause, _LONGEST_PAUSE))
+            self.update()
+
+    def update(self) -> None:
+        progress = self._progress
+        percent = 100 * progress.done // (progress.total or 1)
+        with suppress(Exception):  # The job goes on without its server.
+            if self.artifact is None:
+                self.artifact = create_progress_artifact(percent, description=progress.line())
             else:
-                update_progress_artifact(artifact, percent, description=progress.line())
-        except Exception:  # The job goes on without its server.
-            last = progress.ended.wait(pause)
+                update_progress_artifact(self.artifact, percent, description=progress.line())

@@ -77,7 +77,7 @@ def test_counting_reads_only_the_chunk_that_differs_and_nothing_at_first(out, mo
     assert read == []
     with caplog.at_level(logging.INFO, "prefect_chunks"):
         publish(numbered([*range(99), -1]), out, chunk_size=10)
-    assert "1 rows added, 1 removed" in caplog.text
+    assert "1 added, 1 removed" in caplog.text
     assert read == [10, 10]
     assert (found(out), sum(read)) == ([(99, "removed"), (-1, "added")], 60)
 
