@@ -21,7 +21,6 @@ from prefect_chunks.engine.steps.merging import merge
 from prefect_chunks.storage.checksums import FORMAT
 from prefect_chunks.storage.columns.exact import with_natural_types
 from prefect_chunks.storage.columns.hashes import ordinals
-from prefect_chunks.storage.errors import ChunksError
 from prefect_chunks.storage.ledger import Results
 from prefect_chunks.storage.parts import Section, write_checkpoint
 from prefect_chunks.storage.splits import marked
@@ -56,7 +55,7 @@ class Preview:
 
     def _write_any(self, many: Sequence[Results], reads: dict[str, str]) -> list[str]:
         """Returns the file's name, if there is one. A failure here is never the chunk's."""
-        with suppress(ChunksError):
+        with suppress(Exception):
             if many := [results for results in many if len(results.positions)]:
                 return [self._write(Results.join(many, not self._config.is_last), reads)]
         return []
