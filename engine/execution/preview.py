@@ -40,7 +40,7 @@ class Preview:
     def write_if_cheap(self, many: Sequence[Results], reads: dict[str, str]) -> list[str]:
         """Write the calls, if the chunk has got through few bytes for the time that it has run."""
         chunk = self._chunk
-        ends = (int(results.positions.max(initial=-1)) + 1 for results in many)
+        ends = (int(results.positions.max(initial=0)) + 1 for results in many)
         self._calls_done = max([self._calls_done, *ends])
         calls = len(chunk.runs) if self._config.keying.batch_size else chunk.rows
         size = chunk.size * self._calls_done / max(1, calls) + sum(r.table.nbytes for r in many)
@@ -69,7 +69,7 @@ class Preview:
 
     def _write(self, results: Results, reads: dict[str, str]) -> str:
         (inputs, names, good), ledger, config = self._inputs, results.ledger, self._config
-        called = results.positions
+        called = results.positions.astype(np.int64)
         if config.keying.batch_size:
             starts = np.cumsum([0, *(rows for _, rows in self._chunk.runs if rows)])[called]
             sizes = ledger.calls["inputs"]

@@ -96,3 +96,11 @@ def test_a_rerun_shows_the_published_rows_that_it_reuses_and_no_others(out, log)
     fail(numbered([0, 1, 2, 3, 5, 7, 8]), squarer(log), out, chunk_size=4)
     assert load(out, partial=True).to_list() == squared([0, 1, 2, 3, 5, 7])
     assert load(out).to_list() == squared(range(6))
+
+
+def test_an_earlier_step_shows_what_it_reused_when_the_next_saves_nothing(out, log):
+    steps = [step(lambda row: {"early": True}), step(squarer(log))]
+    failing(log, 0, 1, 2)
+    for count in (2, 3):
+        fail(numbered(range(count)), steps, out, chunk_size=5)
+        assert load(out, partial=True).to_list() == [{"n": n, "early": True} for n in range(count)]
