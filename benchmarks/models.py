@@ -16,15 +16,15 @@ from inputs import pages, passages, write_jsonl
 _ONLINE = dict(os.environ)  # As it is before the benchmarks go offline.
 
 EMBED = """
-import torch
-from transformers import AutoModel, AutoTokenizer
 OPTIONS, OURS = {"batch_size": 32}, {"independent": True}
 
 class Function:
     def __init__(self, path):
+        from transformers import AutoModel, AutoTokenizer
         self.tokenizer, self.model = AutoTokenizer.from_pretrained(path), AutoModel.from_pretrained(path)
 
     def __call__(self, batch):
+        import torch
         cut = {"padding": True, "truncation": True, "max_length": 256}
         tokens = self.tokenizer(batch["text"], return_tensors="pt", **cut)
         with torch.inference_mode():
@@ -32,11 +32,11 @@ class Function:
         return {"vector": ((states * mask).sum(1) / mask.sum(1)).numpy()}
 """
 TOKENIZE = """
-from transformers import AutoTokenizer
 OPTIONS = OURS = {}
 
 class Function:
     def __init__(self, path):
+        from transformers import AutoTokenizer
         self.tokenizer = AutoTokenizer.from_pretrained(path)
 
     def __call__(self, batch):

@@ -1,5 +1,6 @@
 """Starting a chunk's calls, and handing each one's result to the journal or its error to `Failures`."""
 
+import string
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -31,7 +32,13 @@ from prefect_chunks.storage.columns.tables import concat, take
 
 T = TypeVar("T")
 _BATCHES_SORTED_TOGETHER = 128
-_BYTES_SORTED_TOGETHER = 32 << 20
+_SIZE_SORTED_TOGETHER = 96 << 20
+_WORDS = (string.ascii_letters + string.whitespace).encode()
+
+
+def _size(row: bytes) -> int:
+    """Grows as a row's tokens do: a digit, a mark or another script takes more than a letter."""
+    return len(row) + 5 * len(row.translate(None, _WORDS)) if len(row) < 1 << 13 else 6 * len(row)
 
 
 class Dispatcher:
@@ -68,9 +75,9 @@ class Dispatcher:
         block, options = calls[0].block, self._options
         decoders = media_decoders(block.rows.fields(block.keying.columns))
         if options.independent:
-            self._waiting += [(len(block.encoded[call.number]), call) for call in calls]
+            self._waiting += [(_size(block.encoded[call.number]), call) for call in calls]
             enough = len(self._waiting) >= _BATCHES_SORTED_TOGETHER * options.batch_size
-            if enough or sum(size for size, _ in self._waiting) > _BYTES_SORTED_TOGETHER:
+            if enough or sum(size for size, _ in self._waiting) > _SIZE_SORTED_TOGETHER:
                 self.flush(whole_batches=True)
             return
         attempt = self._on_batch if options.batched else self._on_row
