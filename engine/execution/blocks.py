@@ -10,7 +10,8 @@ import pyarrow as pa
 import xxhash
 
 from prefect_chunks.engine import format_1
-from prefect_chunks.engine.execution.rows import Rows, cut
+from prefect_chunks.engine.execution.reading import cut
+from prefect_chunks.engine.execution.rows import Rows
 from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.steps.arguments import media_features
 from prefect_chunks.engine.steps.keys import Keying

@@ -18,8 +18,8 @@ from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.dispatch import Dispatcher
 from prefect_chunks.engine.execution.failures import Failures
 from prefect_chunks.engine.execution.journal import Journal, new_name
+from prefect_chunks.engine.execution.reading import read_slices
 from prefect_chunks.engine.execution.reusing import Reused, with_own_calls
-from prefect_chunks.engine.execution.rows import read_slices
 from prefect_chunks.engine.execution.shared import Stopped
 from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.planning.index import Hit
