@@ -45,11 +45,11 @@ def test_misses_of_similar_size_are_batched_together(out, log):
         note(log, sorted(map(len, batch["text"])))
         return {"length": list(map(len, batch["text"]))}
 
-    sizes = random.Random(0).sample(range(1, 41), 40)
+    sizes = random.Random(0).sample(range(50, 2050, 50), 40)
     rows = [{"text": "x" * size} for size in sizes]
     result = map_direct(rows, lengths, out, batch_size=10, chunk_size=40, **INDEPENDENT)
     assert result.load()["length"][:] == sizes
-    assert drain(log) == [list(range(start, start + 10)) for start in (1, 11, 21, 31)]
+    assert drain(log) == [list(range(start, start + 500, 50)) for start in (50, 550, 1050, 1550)]
 
 
 @pytest.mark.parametrize("concurrency", [None, 3])
