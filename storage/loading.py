@@ -77,7 +77,8 @@ def load_chunks(chunks: Sequence[StoredChunk], split: str | None) -> "Dataset | 
     from datasets import Dataset
 
     def rows(name: str) -> "Dataset":
-        table = concat([saved.table() for saved in chunks if saved.section.split == name])
+        own = [saved for saved in chunks if saved.section.split == name]
+        table = concat([saved.table() for saved in [s for s in own if s.section.rows] or own])
         return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
 
     return _by_split([saved.section.split for saved in chunks], split, "The trial", rows)

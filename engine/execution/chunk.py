@@ -166,8 +166,6 @@ class _Attempt:
         )
         if not functions:
             table = take(inputs, np.delete(np.arange(inputs.num_rows), ledger.skipped))
-        elif config.is_last and aside and not len(ledger.calls):
-            table = results.table  # No columns: a call might have given one another type.
         elif config.is_last:
             # A new column that a lone function sets in its argument is no input column to remove.
             remove = set(self.remove) - (set() if functions[1:] else self.outcome.unseen)

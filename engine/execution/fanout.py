@@ -68,7 +68,7 @@ def fan_out(
             failed_calls += outcome.failed_calls
             failures_in_a_row = failures_in_a_row + 1 if outcome.problem else 0
             try:
-                if joiner and outcome.saved:
+                if joiner and outcome.saved and outcome.saved.section.rows:
                     joiner.add(outcome.saved.schema, name)
             except SchemaConflictError as error:
                 conflict = error
@@ -121,11 +121,15 @@ def over_budget(state: RunState) -> RunFailedError:
 
 
 def joined(state: RunState, mixable: Collection[str] | None) -> Joiner:
-    """The schemas of the last step's finished chunks, in order."""
+    """The schemas of the last step's finished chunks, in order.
+
+    One without rows counts only if all are so: a call might have changed or dropped its columns.
+    """
     assert state.plan
     joiner, step = Joiner(mixable=mixable), state.steps[-1]
+    with_rows = {n: saved for n, saved in step.by_chunk().items() if saved.section.rows}
     try:
-        for number, saved in step.by_chunk().items():
+        for number, saved in (with_rows or step.by_chunk()).items():
             joiner.add(saved.schema, state.plan.chunk_name(step.plan, number))
     except SchemaConflictError as error:
         raise _kept(error, state) from None

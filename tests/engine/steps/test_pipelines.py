@@ -381,3 +381,15 @@ def test_a_decorated_step_of_a_module_is_imported_by_its_workers(tmp_path):
     """
     script(tmp_path / "mine.py", module)
     assert "8 calls made" in run(script(tmp_path / "job.py", job), cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"batched": True}, {"batched": True, "independent": True}])
+def test_a_chunk_that_an_earlier_step_emptied_has_no_say_in_the_types(out, options):
+    def retype(given):
+        return {"n": list(map(str, given["n"])) if options else str(given["n"])}
+
+    steps = [lambda row: [] if row["n"] < 4 else {"kept": True}, step(retype, **options)]
+    source = datasets.Dataset.from_list(numbered(range(8)))
+    for limit in (8, None):
+        result = map_direct(source, steps, out, chunk_size=2, workers=0, limit=limit)
+        assert result.load().to_list() == [{"n": str(n), "kept": True} for n in range(4, 8)]
