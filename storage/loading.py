@@ -95,7 +95,8 @@ def _load_tables(
     from datasets import Dataset
 
     def rows(name: str) -> "Dataset":
-        table = concat([table for own, table in tables if own == name])
+        own = [table for its_split, table in tables if its_split == name]
+        table = concat([table for table in own if table.num_rows] or own)
         return Dataset(table.replace_schema_metadata(for_datasets(table.schema).metadata))
 
     return _by_split([name for name, _ in tables], split, place, rows)

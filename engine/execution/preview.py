@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.execution.journal import new_name
-from prefect_chunks.engine.execution.rows import Rows, joined, read_slices
+from prefect_chunks.engine.execution.reading import read_slices
+from prefect_chunks.engine.execution.rows import Rows, joined
 from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.steps.merging import merge
 from prefect_chunks.storage.checksums import FORMAT
