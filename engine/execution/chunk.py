@@ -18,8 +18,8 @@ from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.dispatch import Dispatcher
 from prefect_chunks.engine.execution.failures import Failures
 from prefect_chunks.engine.execution.journal import Journal, new_name
+from prefect_chunks.engine.execution.reading import read_slices
 from prefect_chunks.engine.execution.reusing import Reused, with_own_calls
-from prefect_chunks.engine.execution.rows import read_slices
 from prefect_chunks.engine.execution.shared import Stopped
 from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.planning.index import Hit
@@ -166,8 +166,6 @@ class _Attempt:
         )
         if not functions:
             table = take(inputs, np.delete(np.arange(inputs.num_rows), ledger.skipped))
-        elif config.is_last and aside and not len(ledger.calls):
-            table = results.table  # No columns: a call might have given one another type.
         elif config.is_last:
             # A new column that a lone function sets in its argument is no input column to remove.
             remove = set(self.remove) - (set() if functions[1:] else self.outcome.unseen)
