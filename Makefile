@@ -33,12 +33,18 @@ test-slow: $(BIN)/python torch
 	@$(INSTALL) --extra dask --extra ray --requirements pyproject.toml --group test --group full --group examples
 	$(BIN)/pytest -m slow
 
-# Daft needs an older pyarrow, so some peers get an environment of their own.
+# Daft and Curator need older libraries than we do, so each of these groups gets its own environment.
 benchmark: $(BIN)/python torch
-	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/peers
-	@$(UV) pip install --quiet --python .tools/peers/bin/python --group peers
+	@for group in peers cocoindex curator datachain; do \
+		$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/$$group && \
+		$(UV) pip install --quiet --python .tools/$$group/bin/python --group $$group || exit; \
+	done
 	@$(INSTALL) --group test --group benchmark
-	PEERS_PYTHON=$(CURDIR)/.tools/peers/bin/python $(BIN)/python benchmarks/run.py $(ONLY)
+	PEERS_PYTHON=$(CURDIR)/.tools/peers/bin/python \
+		COCOINDEX_PYTHON=$(CURDIR)/.tools/cocoindex/bin/python \
+		CURATOR_PYTHON=$(CURDIR)/.tools/curator/bin/python \
+		DATACHAIN_PYTHON=$(CURDIR)/.tools/datachain/bin/python \
+		$(BIN)/python benchmarks/run.py $(ONLY)
 
 # Through pip, so that its settings can choose the small CPU build.
 .PHONY: torch

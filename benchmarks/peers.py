@@ -3,6 +3,11 @@
 Each script takes a folder of inputs, the output, and the kind of input.
 """
 
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.json
+
 FUNCTIONS = """
 def count(batch):
     return {"words": [len(text.split()) for text in batch["text"]]}
@@ -100,6 +105,44 @@ steps = [
 ]
 LocalPipelineExecutor(steps, tasks=2, workers=2, logging_dir=output + "-cache", start_method="fork").run()
 """
+
+NO_TELEMETRY = {
+    "COCOINDEX_DISABLE_USAGE_TRACKING": "1",
+    "DATACHAIN_NO_ANALYTICS": "1",
+    "ITERATIVE_DO_NOT_TRACK": "1",
+    "TELEMETRY_ENABLED": "false",  # Curator's.
+    "CURATOR_VIEWER": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "HF_HUB_OFFLINE": "1",
+}
+
+# By row. Each file is a memoized component, so an unchanged file costs one `stat`. Rows are not
+# memoized too: looking one up costs more than counting its words.
+COCOINDEX = f"""{START}
+import json, pathlib
+os.environ["COCOINDEX_DISABLE_USAGE_TRACKING"] = "1"
+os.environ["COCOINDEX_DB"] = output + "-cache"
+import cocoindex as coco
+from cocoindex.connectors import localfs
+
+@coco.fn(memo=True)
+async def count_file(file: localfs.File, folder: pathlib.Path) -> None:
+    rows = map(json.loads, (await file.read()).splitlines())
+    lines = "".join(json.dumps(row | count_row(row)) + "\\n" for row in rows)
+    localfs.declare_file(folder / file.file_path.path.name, lines, create_parent_dirs=True)
+
+@coco.fn
+async def main(source: pathlib.Path, folder: pathlib.Path) -> None:
+    await coco.mount_each(count_file, localfs.walk_dir(source).items(), folder)
+
+coco.App("words", main, pathlib.Path(source), pathlib.Path(output)).update_blocking()
+"""
+
+
+def read_cocoindex(output: Path) -> pa.Table:
+    """The rows that `COCOINDEX` wrote, in the input's order."""
+    return pa.concat_tables(map(pyarrow.json.read_json, sorted(output.glob("*.jsonl"))))
+
 
 # Ray asks cloud metadata addresses as it starts, so it runs where there is only loopback.
 LOOPBACK_ONLY = [
