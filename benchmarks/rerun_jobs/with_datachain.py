@@ -24,7 +24,7 @@ source = dc.read_storage("input.jsonl", update=True)
 questions = source.parse_tabular(format="json", source=False).save("questions")
 delta = {"delta": True, "delta_on": "id", "delta_compare": "text"} if "delta" in sys.argv else {}
 texts = dc.read_dataset("questions", **delta).select("id", "text")
-# Results are written 10,000 at a time by default, and a kill loses those that are not.
+# By default results are written each 10,000 rows or 60 seconds, and a kill loses the rest.
 texts.settings(batch_size=10).map(reply=ask).save("replies")
 answers = dc.read_dataset("replies").map(answer=parse).select("id", "answer")
 questions.merge(answers, on="id").to_jsonl("rows/all.jsonl")

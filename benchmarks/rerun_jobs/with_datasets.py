@@ -25,8 +25,6 @@ def parse(row):
 
 
 rows = load_dataset("json", data_files="input.jsonl", split="train")
-if "batched" in sys.argv:
-    replies = rows.map(ask_batch, batched=True, batch_size=BATCH_SIZE)
-else:
-    replies = rows.map(ask)
+batched = "batched" in sys.argv
+replies = rows.map(ask_batch, batched=True, batch_size=BATCH_SIZE) if batched else rows.map(ask)
 replies.map(parse).to_json("rows/all.jsonl")
