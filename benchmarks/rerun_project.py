@@ -106,6 +106,7 @@ class Project:
         self.log = folder / "log"
         self.batched = False
         self.once_right: set[str] = set()
+        self.verdicts: list[str] = []
 
     def start(self, rows: list[dict], batched: bool) -> None:
         """Begin again from a project that has never run."""
@@ -113,7 +114,7 @@ class Project:
         (self.folder / "rows").mkdir(parents=True)
         for name in (self.tool.script, "plain_loop.py", "helpers.py", "model.py", "style.txt"):
             shutil.copy(JOBS / name, self.folder)
-        self.batched, self.once_right = batched, set()
+        self.batched, self.once_right, self.verdicts = batched, set(), []
         self.write_input(rows)
 
     def start_after_a_run(self, rows: list[dict], batched: bool) -> None:
@@ -122,7 +123,7 @@ class Project:
         self.start(rows, batched)
         if not copy.exists():
             paid = self.run()
-            assert (paid, self.verdict()) == (len(rows), "right"), (self.tool, paid)
+            assert (paid, self.verdicts) == (len(rows), ["right"]), (self.tool, paid)
             shutil.copytree(self.folder, copy, symlinks=True)
         shutil.rmtree(self.folder)
         shutil.copytree(copy, self.folder, symlinks=True)
@@ -140,12 +141,12 @@ class Project:
             path.write_text(path.read_text().replace(old, new))
 
     def run(self) -> int:
-        """Run the job to its end, and return the calls that it paid for."""
+        """Run the job to its end, judge its rows, and return the calls that it paid for."""
         self.model.reset()
         with self._job() as job:
             if job.wait():
                 raise RuntimeError(f"{self.tool.script} failed:\n{self.log.read_text()[-3000:]}")
-        self.once_right.update(self._plain_loop())
+        self.verdicts.append(self._judge())
         return self.model.paid
 
     def interrupt(self, calls: int, kill: bool, pause: float = 0) -> None:
@@ -155,11 +156,13 @@ class Project:
             job.wait()
         assert self.model.paid == calls, self.log.read_text()[-3000:]
 
-    def verdict(self) -> str:
+    def _judge(self) -> str:
         """Right if the rows equal the plain loop's in any order, stale if they once did."""
         texts = [path.read_text() for path in (self.folder / "rows").glob("*.jsonl")]
         rows = _comparable([line for text in texts for line in text.splitlines()])
-        if rows == self._plain_loop():
+        expected = self._plain_loop()
+        self.once_right.update(expected)
+        if rows == expected:
             return "right"
         return "stale" if rows and self.once_right.issuperset(rows) else "wrong"
 

@@ -119,8 +119,13 @@ def cell(project: Project, change: Change) -> str:
     start = project.start_after_a_run if change.after_a_run else project.start
     start(ROWS, change.batched)
     change.make(project)
-    paid, verdict = project.run(), project.verdict()
-    return f"{paid:,}" if verdict == "right" else f"{paid:,}, **{verdict}**"
+    paid = project.run()
+    *earlier, last = project.verdicts
+    if last != "right":
+        return f"{paid:,}, **{last}**"
+    if faults := sorted(set(earlier) - {"right"}):
+        return f"{paid:,}, **{' and '.join(faults)}** on the way"
+    return f"{paid:,}"
 
 
 def column(name: str, folder: Path) -> list[str]:
