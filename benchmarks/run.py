@@ -15,7 +15,7 @@ import pipelines
 from reruns import reruns
 from shapes import shapes
 from soak import soak
-from throughput import again, by_row, tenfold, throughput, variations
+from throughput import again, by_row, short, tenfold, throughput, variations
 from typical import typical
 
 HERE = Path(__file__).parent
@@ -49,6 +49,7 @@ def main() -> None:
     own = [
         models.embedding,
         models.tokenizing,
+        short,
         by_row,
         pipelines.steps,
         pipelines.edit,

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,10 @@ import numpy as np
 import peers
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.dataset
 import pyarrow.json
 import pyarrow.parquet as pq
 from harness import EMPTY_FLOW, Contender, Figure, afresh, as_flow, cache, compare, measure, python
-from inputs import corpus, documents, word_count, write_jsonl
+from inputs import WORDS_A_ROW, corpus, documents, word_count, write_jsonl
 
 ROWS_A_GIGABYTE = 975_000
 FILES = 20
@@ -28,22 +28,29 @@ def read_output(output: Path) -> pa.Table:
     paths = sorted(output.iterdir())
     if paths[0].suffix == ".arrow":
         return pa.concat_tables(pa.ipc.open_stream(pa.memory_map(str(p))).read_all() for p in paths)
-    kind = "parquet" if paths[0].suffix == ".parquet" else "json"
-    return pyarrow.dataset.dataset(paths, format=kind).to_table(["id", "words"])
+    read = pq.read_table if paths[0].suffix == ".parquet" else pyarrow.json.read_json
+    return pa.concat_tables(read(path).select(["id", "words"]) for path in paths)
 
 
 def contender(
-    name: str, script: str, source: Path, rows: int, kind: str = "json", copies: int = 1, **settings
+    name: str,
+    script: str,
+    source: Path,
+    rows: int,
+    kind: str = "json",
+    copies: int = 1,
+    length: int = WORDS_A_ROW,
+    **settings,
 ) -> Contender:
     """Peers that do not keep the order of rows are not held to it."""
     output = source.parent / "output"
 
     def check() -> None:
-        table = read_output(output)
+        table = (peers.read_cocoindex if name == "CocoIndex" else read_output)(output)
         ids, words = (table[column].to_numpy() for column in ("id", "words"))
         in_order = ids if name.startswith(("prefect-chunks", "datasets", "bare")) else np.sort(ids)
         assert np.array_equal(in_order, np.tile(np.arange(rows), copies)), name
-        assert np.array_equal(words, word_count(ids)), name
+        assert np.array_equal(words, word_count(ids, length)), name
 
     prepare = afresh(source, output)
     return Contender(name, python(script, source, output, kind), check, prepare, **settings)
@@ -110,6 +117,26 @@ def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict
 def by_row(folder: Path, scale: float, rounds: int) -> None:
     many, rows, size = _corpus(folder, scale)
     compare(f"{size} of JSON Lines, a row function", pair(many, rows, script=peers.by_row), 1)
+
+
+def short(folder: Path, scale: float, rounds: int) -> None:
+    """A row function over short rows, and then the same job with nothing new."""
+    rows, source = int(200_000 * scale), folder / "source"
+    corpus(source, rows, 1, words=10)
+    scripts = {
+        "prefect-chunks": peers.by_row(peers.OURS),
+        "prefect-chunks, as a flow": as_flow(peers.by_row(peers.OURS)),
+        "datasets.map": peers.by_row(peers.DATASETS),
+        "CocoIndex": peers.COCOINDEX,
+    }
+    first = [contender(name, code, source, rows, length=10) for name, code in scripts.items()]
+    first[-1].command = [os.environ.get("COCOINDEX_PYTHON", sys.executable), *first[-1].command[1:]]
+    compare(f"{rows:,} short rows, a row function", [*first, EMPTY_FLOW], rounds)
+    print("\nThe same again, unchanged:")
+    for job in first:
+        measure(job)
+        seconds = [measure(replace(job, prepare=lambda: None)).seconds for _ in range(rounds)]
+        print(f"- {job.name}: {statistics.median(seconds):.2f} s", flush=True)
 
 
 def variations(folder: Path, scale: float, rounds: int) -> None:

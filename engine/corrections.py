@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from prefect_chunks.engine.observer import Observer
-from prefect_chunks.engine.planning.history import StepHistory
+from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.storage.columns.hashes import ordinals
 from prefect_chunks.storage.errors import UpgradeError, UsageError
@@ -93,13 +93,25 @@ def redo(
 
 
 def restore(job: Job, manifest: Manifest) -> None:
-    """Before a rollback to this version, take back any `redo` of its results."""
-    history = StepHistory.read(job)
+    """Before a rollback to this version, take back any `redo` of its results.
+
+    Its code becomes the latest, so that `accept` takes its results and not those that were rejected.
+    """
+    history, results = StepHistory.read(job), manifest.results(job.folder)
     if len(retired := history.retired_ids):
-        for ledger in readable_ledgers(manifest.results(job.folder)):
+        for ledger in readable_ledgers(results):
             retired = np.setdiff1d(retired, ledger.calls["id"])
         history.retired = retired.tobytes()
-        history.write(job)
+    reads = {saved.section.fingerprint: saved.section.reads for saved in results}
+
+    def made_it(record: StepRecord) -> bool:
+        found = reads.get(record.fingerprint)
+        return found is not None and all(record.reads.get(n, d) == d for n, d in found.items())
+
+    history.records = (
+        sorted(history.records, key=made_it) if any(map(made_it, history.records)) else []
+    )
+    history.write(job)
 
 
 def _find_step(

@@ -34,12 +34,12 @@ with servers.prefect() as url, tempfile.TemporaryDirectory(prefix="ray") as scra
         "include_dashboard": False,
         "object_store_memory": MEMORY,
     }
-    Path("break").write_text("22")
+    (switch := Path(f"{Path.cwd()}-break")).write_text("22")
     try:
         map_chunks.with_options(task_runner=RayTaskRunner(init_kwargs=small))(**JOB)
     except ChunksError as error:
         found["failure"] = str(error)
-    Path("break").unlink()
+    switch.unlink()
 
     def device(row):
         return {"device": os.environ["CUDA_VISIBLE_DEVICES"]}

@@ -174,12 +174,15 @@ def _failure(step: StepState, state: RunState) -> str:
 
 def _how_to_resume(state: RunState) -> str:
     assert state.plan
-    identity = state.steps[-1].plan.identity
+    identity = (step := state.steps[-1]).plan.identity
     advice = (
         f"Finished work is saved in {state.plan.job.checkpoints}. "
         "To resume, run the same job again, or press Retry in the Prefect UI."
     )
-    if identity.pinned or not identity.step.functions or state.spec.options.limit:
+    has_results = step.plan.calls_reused or step.calls > sum(
+        o.failed_calls for o in step.outcomes.values()
+    )
+    if identity.pinned or not has_results or state.spec.options.limit:
         return advice
     command = accept_command(state.plan, identity)
     return f"{advice} If you fix the code first, `{command}` keeps that work."

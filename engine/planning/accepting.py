@@ -14,7 +14,8 @@ def accept_pending(
     """Record what was accepted for this run, and return the steps that it applies to.
 
     Raises:
-        UsageError: It is not clear which step was meant. The request is used up all the same.
+        UsageError: It is not clear which step was meant, or its results are not to be had.
+            The request is used up all the same.
     """
     asked, history.accepting = set(history.accepting), []
     for identity in steps:
@@ -27,7 +28,7 @@ def accept_pending(
             f"accept named the step {unknown[0]!r}, but the job has {', '.join(names)}. No call was "
             "made. Accept again with one of those."
         )
-    earlier = {id(i): _earlier(history, i, steps, store, generation) for i in steps}
+    earlier = {id(i): _earlier(history, i, steps, generation) for i in steps}
     chosen = [i for i in steps if i.step.name in asked and earlier[id(i)]]
     if asked == {""}:
         chosen = [i for i in steps if earlier[id(i)] and not _has_finished(history, i, steps)]
@@ -37,9 +38,10 @@ def accept_pending(
                 "named none. No call was made. Accept each one whose results should stay, as in "
                 f"accept(output, step={chosen[0].step.name!r}) or with --step, and run again."
             )
-    for identity in chosen:
-        record = earlier[id(identity)]
-        assert record
+    pairs = [(identity, record) for identity in chosen if (record := earlier[id(identity)])]
+    for identity, record in pairs:
+        _require_acceptable(history, record, identity, store)
+    for identity, record in pairs:
         own = history.accepted.setdefault(identity.fingerprint, [])
         found = [
             Acceptance(record.fingerprint, record.keying),
@@ -67,14 +69,32 @@ def _earlier(
     history: StepHistory,
     identity: Identity,
     steps: Sequence[Identity],
-    store: ResultStore,
     generation: str,
 ) -> StepRecord | None:
-    """The step's latest version, other than today's, that has results stored."""
+    """The step's latest version, other than today's."""
     records = history.of(identity, steps)
     records += [r for r in history.records if r.keying.format == 1 and r not in records]
     others = (r for r in records if r.generation == generation and not is_todays(r, identity))
-    return next((record for record in others if store.has_results(record.fingerprint)), None)
+    return next(others, None)
+
+
+def _require_acceptable(
+    history: StepHistory, record: StepRecord, identity: Identity, store: ResultStore
+) -> None:
+    name = identity.step.name
+    if not (store.has_results(record.fingerprint) or history.accepted.get(record.fingerprint)):
+        raise UsageError(
+            f"The code that last ran as {name} stored no result, so there is nothing to accept. No "
+            "call was made. Run again to compute the step. To keep the results of still earlier "
+            "code, restore that code and run it, then make the edit and accept."
+        )
+    if not record.is_laid_out_as(identity):
+        raise UsageError(
+            f"The job is split into other steps than when the results of {name} were stored, so "
+            "they may hold another function's work. No call was made. Accept and run with the steps "
+            "as they were, or run again (for a job from an earlier release, with refresh=True) to "
+            "compute the step."
+        )
 
 
 def _as_of_now(

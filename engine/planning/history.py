@@ -37,6 +37,14 @@ class StepRecord(msgspec.Struct):
     finished: bool = False
     run: str = ""
     """While it is not finished, the part of its checkpoints' names that stands for the run."""
+    functions: int | None = None
+    following: int = 0
+    """How many functions it had, if that is known, and how many steps came after it."""
+
+    def is_laid_out_as(self, identity: Identity) -> bool:
+        """Whether no function can have moved into the step, or out of it into a later one."""
+        same_functions = self.functions in (None, len(identity.step.functions))
+        return same_functions and self.following == identity.following
 
 
 class Acceptance(msgspec.Struct):
@@ -110,6 +118,8 @@ class StepHistory(msgspec.Struct):
             reads,
             finished,
             "" if finished else run,
+            len(step.functions),
+            identity.following,
         )
         same = [old for old in self.records if is_todays(old, identity)]
         if same and identity.pinned:

@@ -18,6 +18,8 @@ from prefect_chunks.storage.checksums import digest
 class Identity:
     step: Step
     position: int
+    following: int
+    """How many steps of the job come before it, and after it."""
     code: Fingerprint
     keying: Keying
     digests: Digests
@@ -74,9 +76,8 @@ def identify(
             "with_indices": options.with_indices,
             "depends_on": sorted(scope.declared),
         }
-        identity = Identity(
-            step, position, code, keying, digests, {k: str(v) for k, v in settings.items()}
-        )
+        following, texts = len(spec.steps) - position - 1, {k: str(v) for k, v in settings.items()}
+        identity = Identity(step, position, following, code, keying, digests, texts)
         values = identity.code_version, code.arguments_version, list(settings.values()), generation
         identity.fingerprint = digest(values)
         identities.append(identity)

@@ -81,7 +81,7 @@ class Plan:
         """Whether the latest calls are in format 1, and the user has not said what to do with them."""
         latest = self.history.records[-1:]
         old = any(r.keying.format == 1 and r.generation == self.generation for r in latest)
-        return old and not self.history.accepted
+        return old and not any(step.fingerprint in self.history.accepted for step in self.steps)
 
     def first_chunks(self) -> list[Chunk]:
         chunks, limit = self._batched(self.source.chunks, self.steps[0]), self.spec.options.limit

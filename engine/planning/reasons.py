@@ -1,5 +1,6 @@
 """Why there is work, and what the user may want to do about it, in words."""
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 
@@ -49,9 +50,13 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
         return "the rows that were set aside are tried again"
     if plan.spec.options.limit and not step.calls:
         return "this is a trial"
+    if step.calls and not step.calls_reused and step.identity.keying.columns is None:
+        return (
+            "its input changed, and it counts as reading every column (input_columns names fewer)"
+        )
     if step.identity.position:
         return "its input changed"
-    return "the input, a file that a row names, or the way the input is cut changed"
+    return "the input, a file that a row names, or the way it is cut or stored changed"
 
 
 def _previous(plan: Plan, step: Identity) -> StepRecord | None:
@@ -66,7 +71,10 @@ def _differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[st
 
 def _edits(record: StepRecord, step: Identity) -> list[str]:
     files = dict.fromkeys(f"{describe(name)} changed" for name in step.changed(record.reads))
-    return [*_differences(record.code, step.code.code), *files]
+    code = _differences(record.code, step.code.code)
+    # A function that is new or gone is also named by its own part.
+    named = [text for text in code if not re.search(r"that is given.* is (new|gone)$", text)]
+    return [*(named or code), *files]
 
 
 def of_step(plan: Plan, step: Identity) -> list[str]:
@@ -99,11 +107,12 @@ def notices(plan: Plan, step_plan: StepPlan, reasons: list[str]) -> Iterator[str
         if record.keying.batch_size != step.keying.batch_size:
             step_plan.repeats_rows = bool(step.keying.batch_size and record.keying.batch_size)
         elif repeated > 0 and not step_plan.accepted:
-            yield (
-                f"About to repeat {repeated:,} stored calls, because {'; '.join(shortened(reasons))}. "
-                f"If their results are still good, press Ctrl-C and run `{accept_command(plan, step)}` "
+            why = f"About to repeat {repeated:,} stored calls, because {'; '.join(shortened(reasons))}."
+            advice = (
+                f" If their results are still good, press Ctrl-C and run `{accept_command(plan, step)}` "
                 "to keep them."
             )
+            yield why + advice if record.is_laid_out_as(step) else why
     if calls and step_plan.repeats_rows:
         yield (
             "Rows that were computed before are computed again, because results are stored by batch "

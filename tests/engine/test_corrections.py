@@ -120,6 +120,45 @@ def test_a_run_says_what_it_is_about_to_repeat_and_ctrl_c_and_accept_keep_it(out
     assert (result.calls, result.load().to_list()[1:]) == (0, first[1:])
 
 
+def test_accept_never_reaches_past_code_that_stored_nothing(out):
+    job(out, asker("old"))
+    with pytest.raises(RunFailedError) as failure:
+        job(out, asker("new", crashes_at=0))
+    assert "prefect-chunks accept" not in str(failure.value)
+    accept(out)
+    with pytest.raises(UsageError, match="nothing to accept"):
+        job(out, asker("new"))
+    assert {reply.split()[0] for reply in job(out, asker("new")).load()["reply"]} == {"new"}
+
+
+def test_a_crash_that_takes_two_fixes_keeps_the_first_results(out):
+    for prompt in "ab":
+        with pytest.raises(RunFailedError, match="prefect-chunks accept"):
+            job(out, asker(prompt, crashes_at=7))
+        accept(out)
+    assert job(out, asker("c")).calls == 3
+
+
+def test_results_are_not_accepted_once_the_job_is_split_into_other_steps(out, caplog):
+    def mark(row):
+        return {"reply": row["reply"] + "?"}
+
+    job(out, [asker("a"), mark])
+    accept(out, "ask")
+    with pytest.raises(UsageError, match="split into other steps"):
+        job(out, [step(asker("a")), mark])
+    assert [r.count("?") for r in job(out, [step(asker("a")), mark]).load()["reply"]] == [1] * 10
+    assert ("About to repeat" in caplog.text, "Ctrl-C" in caplog.text) == (True, False)
+
+
+def test_after_a_rollback_accept_takes_the_restored_version(out):
+    first = job(out, asker("good")).load().to_list()
+    job(out, asker("bad"))
+    assert main(["rollback", out, "1"]) == 0
+    accept(out)
+    assert job(out, asker("good, reworded")).load().to_list() == first
+
+
 def test_a_pinned_run_says_when_its_code_has_changed(out, caplog):
     def whole(row):
         return {"reply": str(row)}
