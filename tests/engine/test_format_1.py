@@ -83,15 +83,27 @@ def test_rows_that_are_now_read_differently_stop_the_run_once_more():
     assert run("retyped", samples.RETYPED).calls == 2
 
 
+def test_an_accept_that_did_not_fit_leaves_the_job_as_guarded_as_before():
+    accept("list-of-batches")
+    with pytest.raises(UsageError, match="Only 0 of the results"):
+        run("list-of-batches", independent=True)
+    with pytest.raises(UpgradeError):
+        run("list-of-batches")
+
+
 def test_a_trial_stops_too_and_a_refresh_computes_anew():
     with pytest.raises(UpgradeError):
         run("columns", limit=2)
     assert (run("columns", refresh=True).calls, run("columns").calls) == (6, 0)
 
 
-def test_a_job_can_be_split_into_steps_as_it_is_upgraded(released):
+def test_a_job_gets_more_steps_only_once_it_is_upgraded(released):
     steps = [step(samples.shout, fn_kwargs={"mark": "?"}), samples.measure]
     accept("columns", "shout")
+    with pytest.raises(UsageError, match="split into other steps"):
+        map_direct("inputs/rows.jsonl", steps, "columns", workers=0)
+    accept("columns")
+    run("columns")
     result = map_direct("inputs/rows.jsonl", steps, "columns", workers=0)
     assert [counts.calls for counts in result.steps.values()] == [0, 6]
     assert result.load().remove_columns("length").to_list() == released["columns"]
