@@ -31,7 +31,7 @@ test-lowest: | $(UV)
 # Also needs Chromium on PATH, and `ip` and `unshare` for Ray's network namespace.
 test-slow: $(BIN)/python torch
 	@$(INSTALL) --extra dask --extra ray --requirements pyproject.toml --group test --group full --group examples
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 # Daft and Curator need older libraries than we do, so each of these groups gets its own environment.
 benchmark: $(BIN)/python torch

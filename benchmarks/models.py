@@ -44,8 +44,9 @@ class Function:
 """
 START = "import sys\nsource, output, path = sys.argv[1:]\n"
 OURS = """
+from functools import partial
 from prefect_chunks import map_direct
-map_direct(source, Function, output, fn_kwargs={'path': path}, batched=True, **OPTIONS, **OURS)
+map_direct(source, partial(Function, path), output, batched=True, **OPTIONS, **OURS)
 """
 DATASETS = """
 from datasets import load_dataset

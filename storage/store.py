@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 Ids = list[int]
+Reads = dict[str, str]
+"""The digests of the files and variables that a call read."""
 _ACCEPTED = "accepted-format-1.json"
 _ENTRY = re.compile(r"checkpoint-(0|[1-9][0-9]*)(\.arrow|/state\.json)")
 
@@ -52,10 +54,12 @@ class CheckpointStore:
     def __repr__(self) -> str:
         return f"CheckpointStore({str(self.folder)!r})"
 
-    def save(self, dataset: Any, id: int, *, key: str = "", code: str = "") -> None:
+    def save(
+        self, dataset: Any, id: int, *, key: str = "", code: str = "", reads: Reads | None = None
+    ) -> None:
         """Store a `Dataset`, `DataFrame` or Arrow table, whole or not at all.
 
-        `key` and `code` record what made it, for `checkpointed`.
+        `key`, `code` and `reads` record what made it, for `checkpointed`.
         """
         table = as_table(dataset)
         if table is None:
@@ -63,10 +67,18 @@ class CheckpointStore:
                 f"Chunk {id} is a {type(dataset).__name__}, not a Dataset, DataFrame or Arrow "
                 "table. Nothing was saved."
             )
-        write_checkpoint(self.folder, _name(id), Section(key, code, format=FORMAT), table)
+        section = Section(key, code, format=FORMAT, reads=reads or {})
+        write_checkpoint(self.folder, _name(id), section, table)
 
-    def load(self, id: int, *, key: str | None = None, code: str = "") -> "Dataset | None":
-        """The chunk's dataset. None if it is absent, or was not saved with this `key`.
+    def load(
+        self,
+        id: int,
+        *,
+        key: str | None = None,
+        code: str = "",
+        is_current: Callable[[Reads], bool] = lambda _: True,
+    ) -> "Dataset | None":
+        """The chunk's dataset. None if it is absent, or was saved with another `key` or stale reads.
 
         One that `checkpointed` stored in format 1 is saved again with `key` and `code`, once accepted.
         """
@@ -81,7 +93,7 @@ class CheckpointStore:
                     "accept(store) once. To compute it anew, call store.delete()."
                 )
             self.save(found[1], id, key=key, code=code)
-        elif found is None or key not in (None, found[0].key):
+        elif found is None or key not in (None, found[0].key) or not is_current(found[0].reads):
             return None
         section, table = found
         table = conform(table, for_datasets(table.schema))

@@ -4,14 +4,16 @@ import asyncio
 import functools
 import inspect
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 from prefect import Task
 from prefect.context import TaskRunContext
 
 from prefect_chunks.engine.fingerprint.code import calling_here, fingerprint_of
+from prefect_chunks.engine.fingerprint.reads import Digests, Reads, Recorder, scope_of
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.store import CheckpointStore
@@ -21,13 +23,17 @@ from prefect_chunks.tasks.cache import Checkpoint, cache_options
 class _CodeVersion:
     """A function's version, held still while its calls run and fill their counters and caches."""
 
-    def __init__(self, function: Callable[..., Any], fixed: str | None) -> None:
-        self._function, self._fixed = function, fixed
+    def __init__(self, function: Callable[..., Any], fixed: str | None, store: str) -> None:
+        self._function, self._fixed, self._store = function, fixed, store
         self._lock, self._watch = threading.Lock(), ExitStack()
         self._running, self._version = 0, ""
+        self._digests: Digests | None = None
+        self._known: dict[str, tuple[str, str]] = {}
+        self._shared_reads: dict[str, set[str]] = defaultdict(set)
+        """By version. Behind a cache, only the first call is seen to read a file."""
 
     def __reduce__(self) -> Any:
-        return _CodeVersion, (self._function, self._fixed)
+        return _CodeVersion, (self._function, self._fixed, self._store)
 
     @contextmanager
     def held(self) -> Iterator[str]:
@@ -35,6 +41,7 @@ class _CodeVersion:
             if not self._running and not self._fixed:
                 code = fingerprint_of([self._function], {})
                 self._version = code.code_version
+                self._digests = Digests(scope_of(code, [], [self._store], {}), self._known)
                 self._watch.enter_context(calling_here(code, [self._function], {}))
             self._running += 1
         try:
@@ -45,6 +52,36 @@ class _CodeVersion:
                 if not self._running:
                     self._watch.close()
 
+    def is_current(self, reads: Reads) -> bool:
+        digests = self._digests
+        return not digests or all(digests.of(name) == held for name, held in reads.items())
+
+    @contextmanager
+    def recording(self, arguments: Mapping[str, Any]) -> Iterator[Reads]:
+        """Put this around a call, while the version is held. What it yields is filled at the end."""
+        reads: Reads = {}
+        if not (digests := self._digests):
+            yield reads
+            return
+        recorder, shared = Recorder(digests), self._shared_reads[self._version]
+        reads |= {name: digests.of(name) for name in shared.copy()}
+        token = recorder.start(arguments)
+        try:
+            yield reads
+        finally:
+            own = recorder.stop(token) or {}
+        shared |= (whole := recorder.reads()).keys()
+        reads |= whole | own
+        for name in list(filter(digests.is_written, reads)):
+            del reads[name]
+
+
+class _Attempt(NamedTuple):
+    load: Callable[[], Any]
+    """Looks for the checkpoint once more."""
+    recording: AbstractContextManager[Reads]
+    save: Callable[[Any, Reads], Any]
+
 
 def checkpointed(
     store: CheckpointStore, *, version: str | None = None, **task_options: Any
@@ -52,8 +89,8 @@ def checkpointed(
     """Make `fn(chunk_id, ...) -> Dataset` a Prefect task whose cache is `store`.
 
     The task is `Cached` exactly when the store has a whole checkpoint that was made for this id by
-    the same code and arguments. `version` stands in for the hash of the code. Other options, such
-    as `retries`, go to the task.
+    the same code and arguments, from the same files and variables. `version` stands in for all but
+    the arguments. Other options, such as `retries`, go to the task.
     """
     if not isinstance(store, CheckpointStore):
         raise UsageError("Write @checkpointed(CheckpointStore(url)), with the store to use.")
@@ -63,7 +100,7 @@ def checkpointed(
         if not signature.parameters:
             raise UsageError(f"{function.__name__} must take the chunk's id as its first argument.")
         first = next(iter(signature.parameters))
-        code = _CodeVersion(function, version)
+        code = _CodeVersion(function, version, store.folder.url)
 
         def identify(work: str, parameters: Mapping[str, Any]) -> tuple[int, str]:
             others = {name: value for name, value in parameters.items() if name != first}
@@ -72,36 +109,45 @@ def checkpointed(
         def checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:
             with code.held() as work:
                 id, key = identify(work, parameters)
-            return Checkpoint(f"{id}-{key}", lambda: store.load(id, key=key, code=work))
+            return Checkpoint(f"{id}-{key}", functools.partial(stored, id, key, work))
+
+        def stored(id: int, key: str, work: str) -> Any:
+            return store.load(id, key=key, code=work, is_current=code.is_current)
 
         @contextmanager
-        def attempt(
-            args: Any, kwargs: Any
-        ) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-            """Yields how to look for the checkpoint once more, and how to save a result as that."""
+        def attempt(args: Any, kwargs: Any) -> Iterator[_Attempt]:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
 
-            def save(result: Any) -> Any:
-                store.save(result, id, key=key, code=work)
+            def save(result: Any, reads: Reads) -> Any:
+                store.save(result, id, key=key, code=work, reads=reads)
                 return result if type(result).__name__ == "Dataset" else store.load(id)
 
             with code.held() as work:
                 id, key = identify(work, bound.arguments)
-                yield lambda: None if _is_refresh() else store.load(id, key=key, code=work), save
+                yield _Attempt(
+                    lambda: None if _is_refresh() else stored(id, key, work),
+                    code.recording(bound.arguments),
+                    save,
+                )
 
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            with attempt(args, kwargs) as (load, save):
-                found = load()
-                return save(function(*args, **kwargs)) if found is None else found
+            with attempt(args, kwargs) as (load, recording, save):
+                if (found := load()) is not None:
+                    return found
+                with recording as reads:
+                    result = function(*args, **kwargs)
+                return save(result, reads)
 
         @functools.wraps(function)
         async def run_async(*args: Any, **kwargs: Any) -> Any:
-            with attempt(args, kwargs) as (load, save):
+            with attempt(args, kwargs) as (load, recording, save):
                 if (found := await asyncio.to_thread(load)) is not None:
                     return found
-                return await asyncio.to_thread(save, await function(*args, **kwargs))
+                with recording as reads:
+                    result = await function(*args, **kwargs)
+                return await asyncio.to_thread(save, result, reads)
 
         name = function.__name__.strip("<>")
         defaults = {"task_run_name": f"{name} chunk {{{first}}}", "refresh_cache": False}

@@ -87,9 +87,14 @@ def test_status_and_clean_respect_unpublished_work(cli):
     assert [
         found[k] for k in ("running", "version", "chunks", "chunks_done", "unpublished_calls")
     ] == [False, None, 3, 2, 5]
-    assert "Keeping 3 files" in cli("clean", "out")
-    assert "Would remove 3 files" in cli("clean", "out", "--unpublished", "--dry-run")
-    assert len(checkpoints("out")) == 3
+    assert "Keeping 4 files" in cli("clean", "out")
+    assert "Would remove 4 files" in cli("clean", "out", "--unpublished", "--dry-run")
+    assert sorted(Path(name).suffix for name in checkpoints("out")) == [
+        ".arrow",
+        ".arrow",
+        ".calls",
+        ".rows",
+    ]
     cli("clean", "out", "--unpublished")
     assert checkpoints("out") == []
     cli("run", *JOB, "--max-errors", "1")

@@ -130,7 +130,7 @@ def test_a_terminal_shows_a_bar_and_a_summary_and_no_line_per_task(tmp_path):
 
         def slow(row):
             time.sleep(0.02)
-            return {"has_prefect": "prefect" in sys.modules}
+            return {"has_prefect": "prefect" in vars(sys)["modules"]}
 
         print(set(map_chunks(range(40), slow, "out", chunk_size=2).load()["has_prefect"]))
         """,

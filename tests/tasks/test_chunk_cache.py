@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
-from jobs import drain, files, numbered, squarer, task_states
+from jobs import drain, files, numbered, run, script, squarer, task_states
 from prefect.cache_policies import CachePolicy
 
 from prefect_chunks import CheckpointStore, checkpointed, map_chunks, step
@@ -22,6 +22,7 @@ def states(count, *job, **options):
 
 def test_each_chunk_and_step_is_a_task_run_and_a_hit_never_enters_the_task(out, log, monkeypatch):
     entered, body = [], process_chunk.fn
+    before = files(results := Path(os.environ["PREFECT_HOME"], "storage"))
     monkeypatch.setattr(process_chunk, "fn", lambda work: entered.append(work.name) or body(work))
     map_chunks(
         numbered(range(4)), [step(squarer(log)), lambda row: {"v": 1}], out, workers=0, chunk_size=2
@@ -35,7 +36,7 @@ def test_each_chunk_and_step_is_a_task_run_and_a_hit_never_enters_the_task(out, 
     }
     assert sorted(entered) == ["lambda chunk 0", "lambda chunk 1"]
     assert isinstance(process_chunk.cache_policy, CachePolicy)
-    assert files(Path(os.environ["PREFECT_HOME"], "storage")) == []
+    assert files(results) == before
 
 
 def test_a_record_that_cannot_be_read_causes_no_call(out, log, monkeypatch):
@@ -60,3 +61,43 @@ def test_refresh_cache_runs_a_checkpointed_task_again(tmp_path, log):
         "Completed",
     ]
     assert drain(log) == [3, 3]
+
+
+def test_a_checkpointed_task_runs_again_when_what_it_read_has_changed(tmp_path):
+    code = """
+        import functools, os, pathlib
+        from datasets import Dataset
+        from prefect_chunks import CheckpointStore, checkpointed
+
+        @functools.cache
+        def prompt():
+            return pathlib.Path("prompt.txt").read_text()
+
+        @checkpointed(CheckpointStore("store"))
+        def generate(chunk_id, page):
+            with open("notes.txt", "a") as notes:
+                notes.write("called")
+            return Dataset.from_dict({"text": [prompt() + open(page).read() + os.environ["TONE"]]})
+
+        def run(**files):
+            prompt.cache_clear()
+            for name, text in files.items():
+                pathlib.Path(name + ".txt").write_text(text)
+            states = [generate(n, page, return_state=True) for n, page in enumerate(pages)]
+            print(*(s.name for s in states), *CheckpointStore("store").collect(2)["text"])
+
+        pages, os.environ["TONE"] = [name + ".txt" for name in "ab"], "."
+        run(prompt="P", a="1", b="2")
+        run()
+        run(b="3")
+        run(prompt="Q")
+        os.environ["TONE"] = "!"
+        run()
+    """
+    assert run(script(tmp_path / "job.py", code), cwd=tmp_path).stdout.splitlines() == [
+        "Completed Completed P1. P2.",
+        "Cached Cached P1. P2.",
+        "Cached Completed P1. P3.",
+        "Completed Completed Q1. Q3.",
+        "Completed Completed Q1! Q3!",
+    ]
