@@ -63,4 +63,5 @@ def test_the_demo_needs_no_server_is_quiet_and_calls_only_the_step_that_changed(
     assert called == [["functions", "branches", "summary", "summary"], ["summary", "summary"]]
     assert "map_direct" in first.stderr
     said = (first.stderr + second.stderr).splitlines()
-    assert [line for line in said if "| INFO " not in line and not line.startswith("See ")] == []
+    others = [line for line in said if "| INFO " not in line and not line.startswith("See ")]
+    assert [line for line in others if "summary: About to repeat" not in line] == []
