@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet as pq
-from harness import EMPTY_FLOW, Contender, Figure, afresh, as_flow, cache, compare, measure, python
+from harness import EMPTY_FLOW, Contender, afresh, as_flow, cache, compare, measure, python
 from inputs import WORDS_A_ROW, corpus, documents, word_count, write_jsonl
 
 ROWS_A_GIGABYTE = 975_000
@@ -102,16 +102,13 @@ def pair(source: Path, rows: int, kind: str = "json", script=str) -> list[Conten
     return [contender(name, script(code), source, rows, kind) for name, code in scripts.items()]
 
 
-def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> dict[str, Figure]:
+def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> None:
     many, rows, size = _corpus(folder, scale)
-
-    def race(source: Path, files: str, others: list[Contender]) -> dict[str, Figure]:
-        bare = contender("bare pyarrow pool", peers.BARE, source, rows)
-        title = f"{size} of JSON Lines in {files}, batched"
-        flow = contender("prefect-chunks, as a flow", as_flow(peers.OURS), source, rows)
-        return compare(title, [*pair(source, rows), bare, flow, EMPTY_FLOW, *others], rounds)
-
-    return race(many, f"{FILES} files", slower_peers(many, rows) if all_peers else [])
+    bare = contender("bare pyarrow pool", peers.BARE, many, rows)
+    flow = contender("prefect-chunks, as a flow", as_flow(peers.OURS), many, rows)
+    others = slower_peers(many, rows) if all_peers else []
+    title = f"{size} of JSON Lines in {FILES} files, batched"
+    compare(title, [*pair(many, rows), bare, flow, EMPTY_FLOW, *others], rounds)
 
 
 def by_row(folder: Path, scale: float, rounds: int) -> None:
