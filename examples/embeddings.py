@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 from prefect_chunks import map_chunks
 
@@ -21,9 +21,9 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 class Embed:
     def __init__(self) -> None:
-        tokenizer = Tokenizer.from_pretrained(MODEL)
-        tokenizer.padding, tokenizer.truncation = Padding(), Truncation(256)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_pretrained(MODEL)
+        self.tokenizer.enable_padding()
+        self.tokenizer.enable_truncation(256)
         self.model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 from prefect_chunks import map_chunks
 
@@ -18,9 +18,9 @@ LENGTH = 128
 
 class Tokenize:
     def __init__(self) -> None:
-        tokenizer = Tokenizer.from_pretrained(MODEL)
-        tokenizer.padding, tokenizer.truncation = Padding(length=LENGTH), Truncation(LENGTH)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_pretrained(MODEL)
+        self.tokenizer.enable_padding(length=LENGTH)
+        self.tokenizer.enable_truncation(LENGTH)
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, Any]:
         pairs = self.tokenizer.encode_batch(

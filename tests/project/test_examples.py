@@ -38,7 +38,7 @@ def test_pairs_become_padded_ids_that_decode_to_their_text(tmp_path):
     rows = "id\ttitle\tpassage\n1\tlima\ta city in peru\n2\tlong\t" + "word " * 500
     run("tokenize_pairs.py", write(tmp_path / "a.tsv", rows), tmp_path / "out")
     short, long = load(tmp_path / "out")
-    tokenizer = Tokenizer.from_pretrained("google-bert/bert-base-uncased").compile()
+    tokenizer = Tokenizer.from_pretrained("google-bert/bert-base-uncased")
     used = sum(short["attention_mask"])
     text = tokenizer.decode(short["input_ids"][:used], skip_special_tokens=False)
     assert text == "[CLS] lima [SEP] a city in peru [SEP]"
