@@ -169,7 +169,8 @@ def test_a_chunk_that_runs_for_long_keeps_few_files_and_all_its_calls(out, log, 
     failing(log, 29)
     with pytest.raises(RunFailedError):
         map_direct(numbered(range(30)), squarer(log), out, rate_limit="15/second", **options)
-    assert 0 < len(checkpoints(out)) <= 7
+    for suffix in (".calls", ".rows"):
+        assert 0 < sum(name.endswith(suffix) for name in checkpoints(out)) <= 7
     failing(log)
     result = map_direct(numbered(range(30)), squarer(log), out, **options)
     assert (result.calls, result.load().to_list()) == (1, squared(range(30)))
