@@ -3,11 +3,6 @@
 Each script takes a folder of inputs, the output, and the kind of input.
 """
 
-from pathlib import Path
-
-import pyarrow as pa
-import pyarrow.json
-
 FUNCTIONS = """
 def count(batch):
     return {"words": [len(text.split()) for text in batch["text"]]}
@@ -137,12 +132,6 @@ async def main(source: pathlib.Path, folder: pathlib.Path) -> None:
 
 coco.App("words", main, pathlib.Path(source), pathlib.Path(output)).update_blocking()
 """
-
-
-def read_cocoindex(output: Path) -> pa.Table:
-    """The rows that `COCOINDEX` wrote, in the input's order."""
-    return pa.concat_tables(map(pyarrow.json.read_json, sorted(output.glob("*.jsonl"))))
-
 
 # Ray asks cloud metadata addresses as it starts, so it runs where there is only loopback.
 LOOPBACK_ONLY = [

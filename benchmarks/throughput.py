@@ -46,7 +46,7 @@ def contender(
     output = source.parent / "output"
 
     def check() -> None:
-        table = (peers.read_cocoindex if name == "CocoIndex" else read_output)(output)
+        table = read_output(output)
         ids, words = (table[column].to_numpy() for column in ("id", "words"))
         in_order = ids if name.startswith(("prefect-chunks", "datasets", "bare")) else np.sort(ids)
         assert np.array_equal(in_order, np.tile(np.arange(rows), copies)), name
