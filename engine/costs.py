@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
-from prefect_chunks.engine.observer import in_background
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState, may_spend
 from prefect_chunks.storage.errors import ChunksError, UsageError
 from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.parallel import in_background
 from prefect_chunks.storage.pending import Dollars, read_dollars, write_dollars
 
 _RECORD_SECONDS = 5.0
@@ -43,9 +44,9 @@ def recording_dollars(state: RunState, lease: Lease) -> Iterator[None]:
                     write_dollars(job, now)
                 written = now
 
-    thread = in_background(record)
+    recording = in_background(record)
     try:
         yield
     finally:
         ended.set()
-        thread.join(_RECORD_SECONDS)
+        wait([recording], _RECORD_SECONDS)

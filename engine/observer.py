@@ -1,19 +1,19 @@
 """What a run tells its user, and how it starts a chunk's task. This is the way without Prefect."""
 
-import contextvars
 import logging
 import secrets
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.state import RunState, StepState, in_dollars
+from prefect_chunks.storage.parallel import in_background
 from prefect_chunks.storage.parts import StoredChunk
 
 _LOG_SECONDS = 30.0
@@ -27,25 +27,10 @@ class Tasks:
     """Runs each chunk's job in a thread. The flow's kind makes a Prefect task run of it."""
 
     def submit(self, name: str, key: str, job: Callable[[], Outcome]) -> Future[Outcome]:
-        future: Future[Outcome] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)
-
-        in_background(run)
-        return future
+        return in_background(job)
 
     def stored(self, chunks: list[tuple[str, str, StoredChunk]]) -> None:
         """Hears of a step's chunks that need no work, each with its name and key."""
-
-
-def in_background(function: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[function], daemon=True)
-    thread.start()
-    return thread
 
 
 class Progress:
@@ -107,13 +92,12 @@ class Observer:
             for notice in progress.long_waits():
                 self.warn(notice)
 
-        threads = [in_background(one) for one in (*self.displays(progress), tell_of_waits)]
+        reporting = [in_background(one) for one in (*self.displays(progress), tell_of_waits)]
         try:
             yield
         finally:
             progress.ended.set()
-            for thread in threads:
-                thread.join(_LAST_UPDATE_SECONDS)
+            wait(reporting, _LAST_UPDATE_SECONDS)
 
     def displays(self, progress: Progress) -> list[Callable[[], None]]:
         def in_log() -> None:

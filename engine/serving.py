@@ -81,7 +81,7 @@ class _Outstanding:
             for block in blocks(task.chunk, config.keying, task.index, config.cache):
                 for call in calls_of(block, reused.missing(block), ids):
                     rest = call.id.to_bytes(8, "little") + call.origin.to_bytes(4, "little")
-                    yield (block.keys[call.number] + rest).hex(), call.values(fresh=False)
+                    yield (block.keys[call.number] + rest).hex(), call.values()
 
     def save(self, answers: Sequence[Answer]) -> None:
         if not answers:

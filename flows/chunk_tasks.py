@@ -9,7 +9,8 @@ from prefect.futures import PrefectFuture
 from prefect.task_runners import TaskRunner
 
 from prefect_chunks.engine.execution.chunk import Outcome
-from prefect_chunks.engine.observer import Tasks, in_background
+from prefect_chunks.engine.observer import Tasks
+from prefect_chunks.storage.parallel import in_background
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.tasks.chunk import ChunkError, Work, process_chunk
 

@@ -1,12 +1,55 @@
 """Dividing work: into lots, and among threads where it waits on storage or releases the GIL."""
 
+import contextvars
+import os
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_IDLE_SECONDS = 1.0
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+"""The inboxes of the threads that wait for work."""
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def in_background(function: Callable[[], R]) -> Future[R]:
+    """Start a function at once, in the caller's context and in a thread that does not delay exit.
+
+    Threads are used again, since starting one takes as long as a small chunk does. Those of
+    `ThreadPoolExecutor` would keep a stopped run alive for as long as one of them hangs.
+    """
+    future: Future[R] = Future()
+
+    def settle() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=[inbox], daemon=True).start()
+    inbox.put(partial(contextvars.copy_context().run, settle))
+    return future
+
+
+def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_SECONDS)()
+            _idle.append(inbox)
+        except queue.Empty:
+            with suppress(ValueError):  # It has just been chosen for more work.
+                return _idle.remove(inbox)
 
 
 def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

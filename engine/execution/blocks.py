@@ -24,7 +24,7 @@ _BLOCK_ROWS = 1000
 _BLOCK_BYTES = 4 << 20
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class Block:
     rows: Rows
     keying: Keying

@@ -7,13 +7,13 @@ import queue
 import random
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from prefect_chunks.engine.execution.diagnosis import diagnose
+from prefect_chunks.engine.execution.diagnosis import Diagnosis, diagnose
 from prefect_chunks.engine.execution.loop import Loop, event_loop
 from prefect_chunks.engine.execution.shared import Flag, Rate, Shared, Stopped
 from prefect_chunks.engine.execution.throttle import Throttle
@@ -130,63 +130,82 @@ class Caller:
                 raise TimeoutError(f"no result within timeout={self.limits.timeout:g}") from None
             raise
 
-    async def retrying(self, attempt: Callable[[int], Awaitable[T]], abandoned: Flag) -> T:
-        """The result of the first attempt that succeeds.
+    async def attempt_each(
+        self,
+        items: Iterable[T],
+        attempt: Callable[[T], Awaitable[None]],
+        give_up: Callable[[T, BaseException], Iterable[T]],
+        abandoned: Flag,
+    ) -> None:
+        """Attempt the items in turn, each until it succeeds or has no retry left.
+
+        `give_up` then hears of its error, and returns any items to attempt in its place.
 
         Raises:
-            Stopped: The run is ending, or the call's chunk is `abandoned`.
+            Stopped: The run is ending, or the items' chunk is `abandoned`.
         """
-        shared, number = self._shared, 0
-        while True:
-            if self._rates or self._throttle or shared.resume_at.value:
-                await self._turn(abandoned)
-            verdict = None
-            try:
-                while abandoned.is_set or not shared.may_act:
-                    await self._pause(_LEASE_SECONDS, abandoned)
-                if shared.dollars.value >= shared.budget.value:
-                    shared.stop.set()
-                    raise Stopped
-                return await attempt(number)
-            except Exception as error:
-                verdict = diagnose(error)
-                is_last = number == self.limits.retries or verdict.kind in ("final", "fatal")
-                if verdict.wait and (verdict.kind == "throttled" or not is_last):
-                    wait = min(verdict.wait, _LONGEST_BACKOFF) if is_last else verdict.wait
-                    shared.resume_at.raise_to(time.time() + wait)
-                if is_last:
-                    raise
-            finally:
-                if self._throttle:
-                    self._throttle.leave(verdict is not None and verdict.kind == "throttled")
-            backoff = min(_FIRST_BACKOFF * 2 ** min(number, 30), _LONGEST_BACKOFF)
-            await self._pause(verdict.wait + random.uniform(backoff / 2, backoff), abandoned)
-            number += 1
+        may_call, throttle = self._shared.may_call, self._throttle
+        for item in items:
+            failures = 0
+            while True:
+                if throttle or self._rates or abandoned.is_set or not may_call():
+                    await self._turn(abandoned)
+                verdict = None
+                try:
+                    await attempt(item)
+                    break
+                except BaseException as error:
+                    verdict = diagnose(error)
+                    if (delay := self._retry_delay(error, verdict, failures)) is None:
+                        instead = give_up(item, error)
+                finally:
+                    if throttle:
+                        throttle.leave(verdict is not None and verdict.kind == "throttled")
+                if delay is None:
+                    await self.attempt_each(instead, attempt, give_up, abandoned)
+                    break
+                await self._pause(delay, abandoned)
+                failures += 1
+
+    def _retry_delay(self, error: BaseException, verdict: Diagnosis, failures: int) -> float | None:
+        """The seconds until the next attempt, if there is one. A service's wait holds the whole step."""
+        is_final = verdict.kind in ("final", "fatal") or not isinstance(error, Exception)
+        is_last = is_final or failures == self.limits.retries
+        if verdict.wait and (verdict.kind == "throttled" or not is_last):
+            wait = min(verdict.wait, _LONGEST_BACKOFF) if is_last else verdict.wait
+            self._shared.resume_at.raise_to(time.time() + wait)
+        backoff = min(_FIRST_BACKOFF * 2 ** min(failures, 30), _LONGEST_BACKOFF)
+        return None if is_last else verdict.wait + random.uniform(backoff / 2, backoff)
 
     async def _turn(self, abandoned: Flag) -> None:
-        """Wait until the service and the rates allow a call. One call watches; the others queue."""
-
-        async def wait() -> None:
-            while (delay := self._shared.resume_at.value - time.time()) > 0:
-                await self._pause(delay, abandoned)
-            while self._throttle and (has_room := self._throttle.enter()):
-                await self._pause(None, abandoned, has_room)
-            try:
-                for limiter, rate in self._rates:
-                    self._require_wanted(abandoned)
-                    while delay := limiter.take_turn(rate):
-                        await self._pause(delay, abandoned)
-            except BaseException:
-                if self._throttle:
-                    self._throttle.leave(throttled=False)
-                raise
-
+        """Wait until a call may start, and count it as in flight. One call watches; others queue."""
         if self._on_loop:
             async with self._loop_turns:
-                await wait()
+                await self._wait_for_turn(abandoned)
         else:
             with self._turns:
-                await wait()
+                await self._wait_for_turn(abandoned)
+
+    async def _wait_for_turn(self, abandoned: Flag) -> None:
+        shared = self._shared
+        while (delay := shared.resume_at.value - time.time()) > 0:
+            await self._pause(delay, abandoned)
+        while self._throttle and (has_room := self._throttle.enter()):
+            await self._pause(None, abandoned, has_room)
+        try:
+            for limiter, rate in self._rates:
+                self._require_wanted(abandoned)
+                while delay := limiter.take_turn(rate):
+                    await self._pause(delay, abandoned)
+            while abandoned.is_set or not shared.may_act:
+                await self._pause(_LEASE_SECONDS, abandoned)
+            if shared.dollars.value >= shared.budget.value:
+                shared.stop.set()
+                raise Stopped
+        except BaseException:
+            if self._throttle:
+                self._throttle.leave(throttled=False)
+            raise
 
     async def _pause(self, seconds: float | None, abandoned: Flag, *others: Flag) -> None:
         """Sleep until the time is up or one of `others` is set, but no longer than the call is wanted."""

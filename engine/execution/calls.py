@@ -3,27 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.engine.execution.blocks import Block
-from prefect_chunks.engine.steps.returns import Returned, table_of_returned
+from prefect_chunks.engine.steps.returns import table_of_returned
+from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.columns.exact import exact_column
 from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.ledger import CALL, Ledger, Results, Shape
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """One row, or one whole batch."""
 
-    __slots__ = ("block", "cost", "id", "number", "origin", "reads", "returned")
-
-    def __init__(self, block: Block, number: int, origin: int, id: int) -> None:
-        self.block, self.number, self.origin, self.id = block, number, origin, id
-        """`number` is its place among the block's calls."""
-        self.cost = 0.0
-        self.reads: dict[str, str] | None = None
-        self.returned: Returned = []
+    block: Block
+    number: int
+    """Its place among the block's calls."""
+    origin: int
+    id: int
+    cost: float = 0.0
+    reads: dict[str, str] | None = None
+    returned: Sequence[tuple[Row, Shape]] = ()
+    was_given: bool = False
 
     @property
     def rows(self) -> list[tuple[Block, int]]:
@@ -32,10 +35,11 @@ class Call:
         own = block.good if block.keying.batch_size else [block.good[self.number]]
         return [(block, at) for at in own]
 
-    def values(self, fresh: bool) -> Any:
-        """The columns that it reads. `fresh` if an earlier attempt may have changed them."""
+    def values(self) -> Any:
+        """The columns that it reads. They are parsed anew once a function may have changed them."""
         block = self.block
-        if not fresh:
+        if not self.was_given:
+            self.was_given = True
             return block.values[self.number]
         if block.keying.batch_size:
             return block.keyed(block.keying).values[0]

@@ -1,7 +1,6 @@
 """Doing one chunk of one step: key its rows, reuse what is stored, call for the rest, and save."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +28,7 @@ from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.ledger import Results, new_ids
+from prefect_chunks.storage.parallel import in_background
 from prefect_chunks.storage.parts import Content, StoredChunk, content_of, write_content
 from prefect_chunks.storage.splits import marked
 
@@ -98,12 +98,9 @@ class _Attempt:
         self.dispatcher = Dispatcher(context, self.journal, self.failures)
         self.uncalled: list[int] = []
         """In a dry run, the rows that would be called for."""
-        self._saver = threading.Thread(
-            target=self.journal.keep_saving, args=[self.dispatcher.report], daemon=True
-        )
+        self._saving = in_background(partial(self.journal.keep_saving, self.dispatcher.report))
 
     def begin(self) -> DeferredWrite:
-        self._saver.start()
         with self._noting_failure():
             try:
                 inputs, reused = self._call()
@@ -208,13 +205,10 @@ class _Attempt:
         if outcome.saved is None:
             self.journal.save()
             self.preview.write_rest([*self._reused, *self.journal.results()], self.built.reads())
-        self._saver.join()
+        self._saving.result()
         dispatcher.report()
-        outcome.calls, outcome.rows, outcome.cost = (
-            dispatcher.calls,
-            dispatcher.rows,
-            dispatcher.cost,
-        )
+        outcome.calls, outcome.rows = dispatcher.calls, dispatcher.rows
+        outcome.cost = dispatcher.cost
         outcome.problem, outcome.failed_calls = self.failures.problem, self.failures.count
         outcome.stops_the_run = self.failures.stops_the_run
         outcome.digests, outcome.ended = self.built.new_digests(), time.time()

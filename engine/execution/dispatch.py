@@ -3,10 +3,11 @@
 import string
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +31,9 @@ from prefect_chunks.storage.columns.exact import exact_column
 from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.columns.tables import concat, take
 
-T = TypeVar("T")
+Group = Sequence[Call]
+"""What the function is given at one time: a row, a whole batch, or a batch of independent rows."""
+Attempt = Callable[[Group], Awaitable[None]]
 _BATCHES_SORTED_TOGETHER = 128
 _SIZE_SORTED_TOGETHER = 96 << 20
 _WORDS = (string.ascii_letters + string.whitespace).encode()
@@ -46,17 +49,20 @@ class Dispatcher:
         self._built, self._caller, self._shared = context.built, context.caller, context.shared
         self._journal, self._failures = journal, failures
         self._options = context.built.step.options
+        self._recorder = None if context.built.step.service else context.built.recorder
         self.calls = self.rows = 0
         """As of the last `report`: calls that were made, and input rows that are finished."""
         self.cost = 0.0
         self._unreported: deque[tuple[int, int]] = deque()
         self._counting = threading.Lock()
-        self._waiting: list[tuple[int, Call]] = []
-        """Independent rows that are not in a batch yet, each with its size."""
+        self._waiting: list[Call] = []
+        """Independent rows that are not in a batch yet."""
+        self._sizes: list[int] = []
+        self._waiting_size = 0
         self._started = 0
         self._ended: deque[bool] = deque()
-        """For each started call that has ended, whether it was made."""
-        self._all_started = self._has_collected = False
+        """For each started coroutine that has ended, whether all of its calls were made."""
+        self._all_started = False
         self._all_ended = threading.Event()
 
     @cached_property
@@ -73,122 +79,124 @@ class Dispatcher:
         if not calls:
             return
         block, options = calls[0].block, self._options
-        decoders = media_decoders(block.rows.fields(block.keying.columns))
         if options.independent:
-            self._waiting += [(_size(block.encoded[call.number]), call) for call in calls]
+            sizes = [_size(block.encoded[call.number]) for call in calls]
+            self._waiting += calls
+            self._sizes += sizes
+            self._waiting_size += sum(sizes)
             enough = len(self._waiting) >= _BATCHES_SORTED_TOGETHER * options.batch_size
-            if enough or sum(size for size, _ in self._waiting) > _SIZE_SORTED_TOGETHER:
+            if enough or self._waiting_size > _SIZE_SORTED_TOGETHER:
                 self.flush(whole_batches=True)
             return
+        decoders = media_decoders(block.rows.fields(block.keying.columns))
         attempt = self._on_batch if options.batched else self._on_row
-        for call in calls:
-            self._start([call], partial(attempt, call, decoders))
+        self._start(zip(calls), partial(attempt, decoders))
         self._journal.collect(wait=False)
 
     def flush(self, whole_batches: bool = False) -> None:
         """Start the waiting rows, with those of similar size together, so that models pad little."""
-        size = self._options.batch_size
-        count = len(self._waiting) - (len(self._waiting) % size if whole_batches else 0)
-        ready, self._waiting = self._waiting[:count], self._waiting[count:]
-        calls = [call for _, call in sorted(ready, key=lambda pair: -pair[0])]
-        for start in range(0, len(calls), size):
-            batch = sorted(calls[start : start + size], key=lambda call: call.id)
-            self._start(batch, partial(self._on_independent, batch, False))
+        size, waiting, sizes = self._options.batch_size, self._waiting, self._sizes
+        if not (count := len(waiting) - (len(waiting) % size if whole_batches else 0)):
+            return
+        self._waiting, self._sizes = waiting[count:], sizes[count:]
+        self._waiting_size = sum(self._sizes)
+        order = np.argsort(-np.array(sizes[:count]), kind="stable")
+        batches = (np.sort(order[at : at + size]).tolist() for at in range(0, count, size))
+        self._start(([waiting[at] for at in batch] for batch in batches), self._on_independent)
 
-    def _start(self, calls: list[Call], attempt: Callable[[int], Awaitable[None]]) -> None:
-        self._journal.wait_if_overdue()
-        if self._shared.stop.is_set or self._failures.abandoned.is_set:
-            raise Stopped
-        if not self._started:
-            _ = self._application  # A class is built here, so that its failure is the chunk's.
-        elif self._ended and not self._has_collected:
-            self._has_collected = True
-            self._journal.collect()  # Finds out at once if results cannot be stored.
-        self._started += 1
-        self._caller.start(self._run(calls, attempt))
+    def _start(self, groups: Iterable[Group], attempt: Attempt) -> None:
+        """Without concurrency all groups share one coroutine, which saves making one for each row."""
+        _ = self._application  # A class is built here, so that its failure is the chunk's.
+        paced = self._journal.paced(groups)
+        for some in zip(paced) if self._caller.limits.concurrency else [paced]:
+            if self._shared.stop.is_set or self._failures.abandoned.is_set:
+                raise Stopped
+            self._started += 1
+            self._caller.start(self._run(some, attempt))
 
-    async def _run(self, calls: list[Call], attempt: Callable[[int], Awaitable[None]]) -> None:
-        made = True
+    async def _run(self, groups: Iterable[Group], attempt: Attempt) -> None:
+        made = False
         try:
-            await self._settle(calls, attempt)
+            abandoned = self._failures.abandoned
+            await self._caller.attempt_each(groups, attempt, self._give_up, abandoned)
+            made = True
         except Stopped:
-            made = False
-        except BaseException as error:  # Such as sys.exit(), which max_errors does not excuse.
-            self._unreported.append((len(calls), 0))
-            self._failures.fail(error, calls[0].rows)
+            pass
+        except BaseException as error:
+            self._failures.fail(error)
         finally:
             self._ended.append(made)
             if self._all_started and len(self._ended) == self._started:
                 self._all_ended.set()
 
-    async def _settle(self, calls: list[Call], attempt: Callable[[int], Awaitable[None]]) -> None:
-        """Get results for these calls, or reject them. A failed batch of independent rows is halved."""
-        try:
-            await self._caller.retrying(attempt, self._failures.abandoned)
-        except Exception as error:
-            if len(calls) == 1 or stops_the_run(error):
-                rows = [row for call in calls for row in call.rows]
-                self._failures.reject(rows, error)
-                self._unreported.append((len(calls), 0 if self._failures.problem else len(rows)))
-                return
+    def _give_up(self, calls: Group, error: BaseException) -> Iterable[Group]:
+        """Reject the calls. A batch of independent rows is halved instead, to find the bad row."""
+        rows = [row for call in calls for row in call.rows]
+        if not isinstance(
+            error, Exception
+        ):  # Such as sys.exit(), which max_errors does not excuse.
+            self._failures.fail(error, calls[0].rows)
+        elif len(calls) == 1 or stops_the_run(error):
+            self._failures.reject(rows, error)
         else:
-            return
-        for half in (calls[: len(calls) // 2], calls[len(calls) // 2 :]):
-            await self._settle(half, partial(self._on_independent, half, True))
+            return calls[: len(calls) // 2], calls[len(calls) // 2 :]
+        self._unreported.append((len(calls), 0 if self._failures.problem else len(rows)))
+        return ()
 
-    async def _observed(self, calls: Sequence[Call], values: Any, work: Awaitable[T]) -> T:
-        """Note what the function reads and spends."""
-        recorder = self._built.recorder
-        paying = payer.set(partial(self._pay, calls))
-        token = None if self._built.step.service else recorder.start(values)
-        try:
-            return await work
-        finally:
-            payer.reset(paying)
-            if token and (reads := recorder.stop(token)):
-                self._bind(calls, reads)
+    def _observe(self, calls: Group, values: Any) -> Any:
+        """From now until `_end_observing`, note what the function reads and spends."""
+        return payer.set((self._pay, calls)), self._recorder and self._recorder.start(values)
 
-    def _bind(self, calls: Sequence[Call], reads: dict[str, str]) -> None:
+    def _end_observing(self, calls: Group, tokens: Any) -> None:
+        payer.reset(tokens[0])
+        if self._recorder and (reads := self._recorder.stop(tokens[1])):
+            self._bind(calls, reads)
+
+    def _bind(self, calls: Group, reads: dict[str, str]) -> None:
         """Of independent rows, each depends on the files that it names and on those that none does."""
         recorder, named = self._built.recorder, [reads]
         if len(calls) > 1:
-            named = [recorder.stop(recorder.start(call.values(fresh=True))) or {} for call in calls]
+            named = [recorder.stop(recorder.start(call.values())) or {} for call in calls]
         common = reads.keys() - {name for own in named for name in own}
         for call, own in zip(calls, named, strict=True):
             call.reads = (
                 (call.reads or {}) | own | {n: reads[n] for n in reads if n in own or n in common}
             )
 
-    def _pay(self, calls: Sequence[Call], dollars: float) -> None:
+    def _pay(self, calls: Group, dollars: float) -> None:
         self._shared.dollars.add(dollars)
         with self._counting:
             self.cost += dollars
             for call in calls:
                 call.cost += dollars / len(calls)
 
-    async def _on_row(self, call: Call, decoders: Decoders, attempt: int) -> None:
-        row, block = call.values(fresh=attempt > 0), call.block
-        work = self._application.to_row(row, block.index + block.good[call.number], decoders)
-        call.returned = await self._observed((call,), row, work)
+    async def _on_row(self, decoders: Decoders, calls: Group) -> None:
+        (call,) = calls
+        row, index = call.values(), call.block.index + call.block.good[call.number]
+        tokens = self._observe(calls, row)
+        try:
+            call.returned = await self._application.to_row(row, index, decoders)
+        finally:
+            self._end_observing(calls, tokens)
         self._journal.rows.append(call)
         self._unreported.append((1, 1))
 
-    async def _on_batch(self, call: Call, decoders: Decoders, attempt: int) -> None:
-        block = call.block
-        values, as_table = call.values(fresh=attempt > 0), lambda: block.keyed(block.keying).table
-        table, shape = await self._batch([call], values, decoders, as_table)
-        self._journal.tables.append(results_of([call], [table.num_rows], [shape], table))
+    async def _on_batch(self, decoders: Decoders, calls: Group) -> None:
+        block = calls[0].block
+        values, as_table = calls[0].values(), lambda: block.keyed(block.keying).table
+        table, shape = await self._batch(calls, values, decoders, as_table)
+        self._journal.tables.append(results_of(calls, [table.num_rows], [shape], table))
         self._unreported.append((1, len(block.good)))
 
-    async def _on_independent(self, calls: list[Call], is_half: bool, attempt: int) -> None:
-        by_block = [(block, list(own)) for block, own in groupby(calls, lambda call: call.block)]
+    async def _on_independent(self, calls: Group) -> None:
+        by_block = [(block, list(own)) for block, own in groupby(calls, attrgetter("block"))]
 
         def as_table() -> pa.Table:
             return concat([take(b.table, np.array([c.number for c in own])) for b, own in by_block])
 
         values: Any
         if self._options.batch_format == "dict":
-            rows = [call.values(fresh=is_half or attempt > 0) for call in calls]
+            rows = [call.values() for call in calls]
             values = {name: [row.get(name) for row in rows] for name in keys_of(rows)}
         else:
             values = as_table()
@@ -204,16 +212,23 @@ class Dispatcher:
         self._unreported.append((len(calls), len(calls)))
 
     async def _batch(
-        self, calls: list[Call], values: Any, decoders: Decoders, as_table: Callable[[], pa.Table]
+        self, calls: Group, values: Any, decoders: Decoders, as_table: Callable[[], pa.Table]
     ) -> Any:
         if isinstance(values, pa.Table):
             argument = batch_of_table(values, self._options.batch_format)
             values = Lazy({name: values[name].to_pylist for name in values.column_names})
         else:
             argument = decoded(dict(values), decoders, batched=True)
-        indices = [block.index + at for call in calls for block, at in call.rows]
-        work = self._application.to_batch(argument, indices, as_table)
-        return await self._observed(calls, values, work)
+        first = calls[0].block
+        if first.keying.batch_size:
+            indices = [first.index + at for at in first.good]
+        else:
+            indices = [call.block.index + call.block.good[call.number] for call in calls]
+        tokens = self._observe(calls, values)
+        try:
+            return await self._application.to_batch(argument, indices, as_table)
+        finally:
+            self._end_observing(calls, tokens)
 
     def finished_without_call(self, rows: int) -> None:
         self._unreported.append((0, rows))

@@ -4,9 +4,9 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect_chunks.engine.execution.calls import Call, results_of_rows
 from prefect_chunks.engine.execution.context import WorkerContext
@@ -15,6 +15,7 @@ from prefect_chunks.storage.errors import InexactError, SchemaConflictError, Sto
 from prefect_chunks.storage.ledger import Results
 from prefect_chunks.storage.parts import write_checkpoint
 
+T = TypeVar("T")
 _LOCAL_SECONDS, _REMOTE_SECONDS = 0.6, 4.0
 _PROGRESS_SECONDS = 0.1
 _FILES_A_LEVEL = 32  # Then they are joined, so a chunk that runs for days leaves few files.
@@ -40,16 +41,14 @@ class Journal:
         self.tables: deque[Results] = deque()
         """Append the results of a batch here."""
         self._built, self._shared = context.built, context.shared
-        self._folder, self._prefix, self._failures = (
-            context.built.config.checkpoints,
-            prefix,
-            failures,
-        )
+        self._folder = context.built.config.checkpoints
+        self._prefix, self._failures = prefix, failures
         self._exact = not context.built.config.is_last
         self._interval = _LOCAL_SECONDS if self._folder.is_local else _REMOTE_SECONDS
         self._unsaved: list[Results] = []
         self._files: list[tuple[int, list[str], list[Results]]] = []
         self._saving_since: float | None = None
+        self._has_collected = False
         self._lock = threading.RLock()
         self._ended = threading.Event()
 
@@ -64,12 +63,18 @@ class Journal:
                     if not self._ended.is_set():
                         self.save()
 
-    def wait_if_overdue(self) -> None:
-        """Hold the caller back while a save is taking long, as during an outage of the storage."""
-        since = self._saving_since
-        if since is not None and time.monotonic() - since > self._interval:
-            with self._lock:
-                pass
+    def paced(self, calls: Iterable[T]) -> Iterator[T]:
+        """Hand out calls to make, but none while a save is taking long, as during an outage.
+
+        The first result is collected at once, so that no more are paid for if it cannot be stored.
+        """
+        for call in calls:
+            since = self._saving_since
+            is_overdue = since is not None and time.monotonic() - since > self._interval
+            if is_overdue or (not self._has_collected and (self.rows or self.tables)):
+                self._has_collected = True
+                self.collect()
+            yield call
 
     def end(self) -> None:
         """Stop saving in the background."""

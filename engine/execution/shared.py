@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 Rate = tuple[float, float]
 """So many calls in so many seconds."""
 _NUMBERS = 9
+_LEASE, _ERRORS, _ROWS, _CALLS, _DOLLARS, _JOB_RATE, _STEP_RATE, _BUDGET, _RESUME = range(_NUMBERS)
 
 
 class Stopped(BaseException):
@@ -141,19 +142,23 @@ class Shared:
                 descriptors = [os.dup(file.fileno()), *os.pipe()]
         self.descriptors = descriptors
         memory = _Memory(descriptors[0])
+        self._cells = memory.cells
         self.stop = StopFlag(*descriptors[1:])
-        self.lease_expires = Counter(memory, 0)
+        self.lease_expires = Counter(memory, _LEASE)
         """The time until which calls may start, unless the lease is renewed."""
-        self.errors = Counter(memory, 1)
+        self.errors = Counter(memory, _ERRORS)
         """Failed calls, over all steps."""
-        self.rows = Counter(memory, 2)
+        self.rows = Counter(memory, _ROWS)
         """Input rows that are finished, over all steps."""
-        self.calls = Counter(memory, 3)
-        self.dollars = Counter(memory, 4)
-        self.job_rate, self.step_rate = RateLimiter(memory, 5), RateLimiter(memory, 6)
-        self.budget = Counter(memory, 7)
+        self.calls = Counter(memory, _CALLS)
+        self.dollars = Counter(memory, _DOLLARS)
+        self.job_rate, self.step_rate = (
+            RateLimiter(memory, _JOB_RATE),
+            RateLimiter(memory, _STEP_RATE),
+        )
+        self.budget = Counter(memory, _BUDGET)
         """The `dollars` from which no call starts."""
-        self.resume_at = Counter(memory, 8)
+        self.resume_at = Counter(memory, _RESUME)
         """The time until which a service has asked the running step to wait."""
         if is_new:
             self.lease_expires.set(math.inf)
@@ -163,3 +168,9 @@ class Shared:
     def may_act(self) -> bool:
         """Whether this run may start a call or delete a file."""
         return not self.stop.is_set and time.time() < self.lease_expires.value
+
+    def may_call(self) -> bool:
+        """Whether nothing that the run shares holds a call back. It is asked for every row."""
+        cells = self._cells
+        is_funded = cells[_DOLLARS] < cells[_BUDGET]
+        return is_funded and cells[_RESUME] <= time.time() < cells[_LEASE] and not self.stop.is_set

@@ -1,6 +1,5 @@
 """A worker: does what the run's process asks, as a process of its own or as a thread of that one."""
 
-import contextvars
 import ctypes
 import gc
 import importlib
@@ -11,6 +10,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from prefect_chunks.engine.execution.serialization import receive
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.steps.definition import Step
 from prefect_chunks.storage.errors import ChunksError
+from prefect_chunks.storage.parallel import in_background
 
 Message = tuple[int, Callable[..., Any], tuple[Any, ...]]
 """A number, and a method of `Worker` with its arguments."""
@@ -40,13 +41,13 @@ class Worker:
         self.shared, self.reply = shared, reply
         self.context: WorkerContext | None = None
         self.messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._writing: list[tuple[threading.Thread, int]] = []
+        self._writing: list[tuple[Future[None], int]] = []
 
     def serve(self) -> None:
         for number, method, arguments in iter(self.messages.get, None):
             work = partial(method, self, *arguments)
             if method is Worker.do_chunk and self._is_concurrent:
-                self._in_thread(number, work)
+                in_background(partial(self._answer, number, work))
             else:
                 self._answer(number, work)
             del arguments, work
@@ -77,12 +78,6 @@ class Worker:
     def _is_concurrent(self) -> bool:
         return bool(self.context and self.context.caller.limits.concurrency)
 
-    def _in_thread(self, number: int, work: Callable[[], Any]) -> threading.Thread:
-        run = contextvars.copy_context().run
-        thread = threading.Thread(target=run, args=(self._answer, number, work), daemon=True)
-        thread.start()
-        return thread
-
     def _answer(self, number: int, work: Callable[[], Any]) -> None:
         try:
             result = work()
@@ -99,11 +94,12 @@ class Worker:
 
     def _write_beside(self, number: int, write: DeferredWrite) -> None:
         """Leave it to a thread, once earlier ones have made room in memory."""
-        held = [(thread, size) for thread, size in self._writing if thread.is_alive()]
+        held = [(writing, size) for writing, size in self._writing if not writing.done()]
         while held and write.size + sum(size for _, size in held) > _MOST_HELD:
-            held.pop(0)[0].join()
+            held.pop(0)[0].result()
         self.reply(number, "idle", None)
-        self._writing = [*held, (self._in_thread(number, write.finish), write.size)]
+        writing = in_background(partial(self._answer, number, write.finish))
+        self._writing = [*held, (writing, write.size)]
 
 
 def main(descriptors: Sequence[int]) -> None:
@@ -129,9 +125,8 @@ def main(descriptors: Sequence[int]) -> None:
         )
         os._exit(0)
 
-    importlib.import_module(
-        "pandas"
-    )  # Arrow needs it for its first array, and the plan takes a while.
+    # Arrow imports it for its first array. Now, the run's process is still planning.
+    importlib.import_module("pandas")
     # Parsing makes many small containers and no cycles, which would set off needless collections.
     gc.freeze()
     gc.set_threshold(50_000)
