@@ -80,8 +80,8 @@ class _Outstanding:
             reused, ids = Reused(task.hits, count, config, ()), new_ids(count)
             for block in blocks(task.chunk, config.keying, task.index, config.cache):
                 for call in calls_of(block, reused.missing(block), ids):
-                    rest = call.id.to_bytes(8, "little") + call.origin.to_bytes(4, "little")
-                    yield (block.keys[call.number] + rest).hex(), call.values()
+                    ticket = block.entries[["key", "id", "origin"]][call.number : call.number + 1]
+                    yield ticket.astype(_TICKET).tobytes().hex(), call.values()
 
     def save(self, answers: Sequence[Answer]) -> None:
         if not answers:

@@ -19,6 +19,7 @@ from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.sources.records import Columns, Malformed
 from prefect_chunks.storage.columns.narrow import widened_table
 from prefect_chunks.storage.columns.tables import take
+from prefect_chunks.storage.ledger import CALL
 
 _BLOCK_ROWS = 1000
 _BLOCK_BYTES = 4 << 20
@@ -50,7 +51,12 @@ class Block:
     @cached_property
     def good(self) -> list[int]:
         """The rows that could be parsed."""
-        return [at for at in range(len(self.rows)) if at not in self.malformed]
+        every, malformed = range(len(self.rows)), self.malformed
+        return [at for at in every if at not in malformed] if malformed else list(every)
+
+    @cached_property
+    def _good(self) -> Any:
+        return np.delete(np.arange(len(self.rows)), list(self.malformed))
 
     @cached_property
     def values(self) -> list[Any]:
@@ -67,14 +73,14 @@ class Block:
 
     @cached_property
     def table(self) -> pa.Table:
-        return widened_table(take(self.rows.table(self.keying.columns), np.array(self.good)))
+        return widened_table(take(self.rows.table(self.keying.columns), self._good))
 
     @cached_property
-    def positions(self) -> list[int]:
+    def positions(self) -> Any:
         """For each call, its place among the chunk's: the number of its row or of its batch."""
         if self.keying.batch_size:
-            return [self.batches] if self.good else []
-        return [self.first + at for at in self.good]
+            return np.full(min(1, len(self.good)), self.batches)
+        return self.first + self._good
 
     @cached_property
     def keys(self) -> list[bytes]:
@@ -82,6 +88,15 @@ class Block:
         if self.keying.format == 1:
             return format_1.keys(self.rows, self.keying) if self.good else []
         return list(map(xxhash.xxh3_128_digest, self.encoded))
+
+    @cached_property
+    def entries(self) -> Any:
+        """For each call, its entry in a ledger as far as its input settles that."""
+        entries = np.zeros(len(self.keys), CALL)
+        entries["key"] = np.frombuffer(b"".join(self.keys), "<u8").reshape(-1, 2)
+        entries["origin"] = self._origins()
+        entries["inputs"] = len(self.good) if self.keying.batch_size else 1
+        return entries
 
     @cached_property
     def encoded(self) -> list[bytes]:
@@ -104,11 +119,11 @@ class Block:
             values = [(value, types) for value in values]
         return (pickled_rows if self.rows.holds_objects else pickled)(values)
 
-    def origins(self) -> Any:
+    def _origins(self) -> Any:
         """For each call, a hash of its whole row, or of the first row of its batch."""
         if self.keying.batch_size:
             return self.rows.slice(0, 1).origins()[: len(self.positions)].astype(np.uint32)
-        return self.rows.origins()[self.good].astype(np.uint32)
+        return self.rows.origins()[self._good].astype(np.uint32)
 
     def keyed(self, keying: Keying) -> "Block":
         """The same rows, parsed anew."""
@@ -148,7 +163,7 @@ def keys_of_chunk(keying: Keying, cache: str | None, job: tuple[Chunk, int]) -> 
     keys, origins, of_rows = np.zeros(count, np.uint64), np.zeros(count, np.uint32), []
     for block in blocks(job[0], keying, job[1], cache):
         if block.keys:
-            keys[block.positions] = np.frombuffer(b"".join(block.keys), "<u8")[::2]
-            origins[block.positions] = block.origins()
+            keys[block.positions] = block.entries["key"][:, 0]
+            origins[block.positions] = block.entries["origin"]
         of_rows += [block.rows.origins().astype(np.uint32)] if keying.batch_size else []
     return ChunkKeys(keys, origins, np.concatenate([np.empty(0, np.uint32), *of_rows]))

@@ -1,6 +1,8 @@
 """A call that has no stored result, from its input to its entry in a ledger."""
 
 from collections.abc import Sequence
+from itertools import groupby, repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -12,7 +14,7 @@ from prefect_chunks.engine.steps.returns import table_of_returned
 from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.columns.exact import exact_column
 from prefect_chunks.storage.columns.narrow import narrow_column
-from prefect_chunks.storage.ledger import CALL, Ledger, Results, Shape
+from prefect_chunks.storage.ledger import Ledger, Results, Shape
 
 
 class Call(msgspec.Struct, eq=False):
@@ -21,8 +23,6 @@ class Call(msgspec.Struct, eq=False):
     block: Block
     number: int
     """Its place among the block's calls."""
-    origin: int
-    id: int
     cost: float = 0.0
     reads: dict[str, str] | None = None
     returned: Sequence[tuple[Row, Shape]] = ()
@@ -49,29 +49,30 @@ class Call(msgspec.Struct, eq=False):
 
 def calls_of(block: Block, numbers: Sequence[int], ids: Any) -> list[Call]:
     """These calls of a block. `ids` has one for each position in its chunk."""
-    origins = block.origins().tolist() if numbers else []
-    own = ids[block.positions].tolist()
-    return [Call(block, number, origins[number], own[number]) for number in numbers]
+    if numbers:
+        block.entries["id"] = ids[block.positions]
+    return list(map(Call, repeat(block), numbers))
+
+
+def by_block(calls: Sequence[Call]) -> list[tuple[Block, Any]]:
+    """Neighbouring calls of one block together: the block, and their numbers."""
+    groups = groupby(calls, attrgetter("block"))
+    return [(block, np.fromiter(map(attrgetter("number"), own), np.intp)) for block, own in groups]
 
 
 def results_of(
     calls: Sequence[Call], counts: Any, shapes: Sequence[Shape], table: pa.Table
 ) -> Results:
     """`counts` says how many rows of `table` each call made, and `shapes` has one a row or for all."""
-    entries = np.zeros(len(calls), CALL)
-    keys = b"".join([call.block.keys[call.number] for call in calls])
-    entries["key"] = np.frombuffer(keys, "<u8").reshape(-1, 2)
-    entries["id"] = [call.id for call in calls]
-    entries["origin"] = [call.origin for call in calls]
-    entries["cost"] = [call.cost for call in calls]
-    entries["rows"] = counts
-    entries["inputs"] = len(calls[0].block.good) if calls[0].block.keying.batch_size else 1
+    parts = by_block(calls)
+    entries = np.concatenate([block.entries[own] for block, own in parts])
+    entries["cost"], entries["rows"] = [call.cost for call in calls], counts
     numbers = {shape: number for number, shape in enumerate(dict.fromkeys(shapes))}
     shape_of_row = np.zeros(table.num_rows, np.uint32)
     if len(numbers) > 1:
         shape_of_row[:] = list(map(numbers.__getitem__, shapes))
-    reads = {call.id: call.reads for call in calls if call.reads}
-    positions = np.array([call.block.positions[call.number] for call in calls], np.int64)
+    reads = {int(entries["id"][at]): call.reads for at, call in enumerate(calls) if call.reads}
+    positions = np.concatenate([block.positions[own] for block, own in parts])
     return Results(positions, Ledger(entries, list(numbers), shape_of_row, reads), table)
 
 

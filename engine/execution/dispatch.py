@@ -5,14 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property, partial
-from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.execution.calls import Call, results_of
+from prefect_chunks.engine.execution.calls import Call, by_block, results_of
 from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.failures import Failures, RowCountError, stops_the_run
 from prefect_chunks.engine.execution.journal import Journal
@@ -189,10 +187,10 @@ class Dispatcher:
         self._unreported.append((1, len(block.good)))
 
     async def _on_independent(self, calls: Group) -> None:
-        by_block = [(block, list(own)) for block, own in groupby(calls, attrgetter("block"))]
+        parts = by_block(calls)
 
         def as_table() -> pa.Table:
-            return concat([take(b.table, np.array([c.number for c in own])) for b, own in by_block])
+            return concat([take(block.table, numbers) for block, numbers in parts])
 
         values: Any
         if self._options.batch_format == "dict":
@@ -200,7 +198,7 @@ class Dispatcher:
             values = {name: [row.get(name) for row in rows] for name in keys_of(rows)}
         else:
             values = as_table()
-        fields = [f for block, _ in by_block for f in block.rows.fields(block.keying.columns)]
+        fields = [f for block, _ in parts for f in block.rows.fields(block.keying.columns)]
         table, shape = await self._batch(calls, values, media_decoders(fields), as_table)
         if shape.regrouped:
             raise RowCountError(

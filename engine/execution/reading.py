@@ -26,14 +26,12 @@ from prefect_chunks.engine.planning.chunks import Chunk, Output, Pieces, Slice, 
 from prefect_chunks.engine.steps.merging import merge
 from prefect_chunks.engine.steps.returns import copied
 from prefect_chunks.sources import formats
-from prefect_chunks.sources.records import (
-    Row,
-)
+from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.exact import values_of, with_natural_types
 from prefect_chunks.storage.columns.hashes import mixed, ordinals
 from prefect_chunks.storage.columns.notes import feature_of
-from prefect_chunks.storage.columns.tables import take
+from prefect_chunks.storage.columns.tables import as_rows, take
 from prefect_chunks.storage.ledger import Results, Shape
 from prefect_chunks.storage.parallel import ahead
 
@@ -110,7 +108,21 @@ class StepRows(Rows):
         rows, parents = self._input
         return rows.place(int(parents[index]))
 
+    def _own_columns(self, names: Names) -> dict[str, list[Any]] | None:
+        """These columns, if the step returned all of them for every row, as it usually does."""
+        kept = [set(shape.kept(self._remove)) for shape in self._shapes.values()]
+        if not (
+            names and kept and set(self._returned.column_names).intersection(*kept) >= {*names}
+        ):
+            return None
+        return {name: values_of(self._returned.field(name), self._returned[name]) for name in names}
+
+    def columns(self, names: Names) -> dict[str, list[Any]]:
+        return self._own_columns(names) or super().columns(names)
+
     def dicts(self, names: Names) -> list[Any]:
+        if columns := self._own_columns(names):
+            return as_rows(columns)
         returned, remove = selected_columns(self._returned, names), self._remove
         values = {f.name: values_of(f, returned[f.name]) for f in returned.schema}
         kept = {

@@ -14,8 +14,10 @@ from prefect_chunks.engine.planning.index import Hit, Index
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.columns.exact import values_of, with_natural_types
 from prefect_chunks.storage.errors import DamageError
-from prefect_chunks.storage.ledger import Results, Shape, rows_of
+from prefect_chunks.storage.ledger import CALL, Results, Shape, rows_of
 from prefect_chunks.storage.parts import inspect_part
+
+_OF_INPUT = ["key", "origin", "inputs"]
 
 
 class Reused:
@@ -31,26 +33,27 @@ class Reused:
         for hit, results in self._found:
             self._stored_keys[results.positions] = results.ledger.calls["key"]
             self._has.setdefault(hit.keying, np.zeros(count, bool))[results.positions] = True
-        self._keys, self._origins = np.zeros((count, 2), "<u8"), np.zeros(count, np.uint32)
-        self._inputs, self._used = np.ones(count, np.uint32), np.zeros(count, bool)
+        self._entries, self._used = (
+            np.zeros(count if self._found else 0, CALL),
+            np.zeros(count, bool),
+        )
         self._rows: dict[int, Any] = {}
         """By position, the whole input of a call whose result other code made."""
 
     def missing(self, block: Block) -> list[int]:
         """The numbers of the block's calls that have no stored result."""
-        if not self._found or not block.positions:
-            return list(range(len(block.positions)))
-        positions = np.array(block.positions)
+        positions = block.positions
+        if not self._found or not len(positions):
+            return list(range(len(positions)))
         for keying, has in self._has.items():
             if has[positions].any():  # The plan compared only half of each key.
-                keys = _keys(block if keying == block.keying else block.keyed(keying))
+                keys = (block if keying == block.keying else block.keyed(keying)).entries["key"]
                 same = has[positions] & (keys == self._stored_keys[positions]).all(axis=1)
                 self._used[positions[same]] = True
                 if keying != block.keying:
                     whole = block.keyed(Keying(None, keying.batch_size)).values
-                    self._rows.update(zip(block.positions, whole, strict=True))
-        self._keys[positions], self._origins[positions] = _keys(block), block.origins()
-        self._inputs[positions] = len(block.good) if block.keying.batch_size else 1
+                    self._rows.update(zip(positions.tolist(), whole, strict=True))
+        self._entries[positions] = block.entries
         return np.flatnonzero(~self._used[positions]).tolist()
 
     def results(self) -> list[Results]:
@@ -61,9 +64,7 @@ class Reused:
             if not used.any():
                 continue
             results = found if used.all() else found.select(np.flatnonzero(used))
-            calls, at = results.ledger.calls, results.positions
-            calls["key"], calls["origin"] = self._keys[at], self._origins[at]
-            calls["inputs"] = self._inputs[at]
+            results.ledger.calls[_OF_INPUT] = self._entries[results.positions][_OF_INPUT]
             if hit.keying != self._config.keying:
                 results = self._for_todays_columns(results)
             table = with_natural_types(results.table) if self._config.is_last else results.table
@@ -111,10 +112,6 @@ def _are_equal(stored: Any, given: Any) -> bool:
     if isinstance(stored, list) and isinstance(given, list | tuple | np.ndarray):
         return len(stored) == len(given) and all(map(_are_equal, stored, given))
     return (stored == given) is True or (stored != stored and given != given)
-
-
-def _keys(block: Block) -> Any:
-    return np.frombuffer(b"".join(block.keys), "<u8").reshape(-1, 2)
 
 
 def _read(hit: Hit, cache: str | None, remove: Collection[str]) -> Results | None:
