@@ -28,6 +28,7 @@ from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
 from prefect_chunks.storage.status import verify as find_damage
 from prefect_chunks.storage.versions import is_export, job_folder, read_manifest
+from prefect_chunks.storage.wording import counted
 
 
 def _given(arguments: Namespace) -> dict[str, Any]:
@@ -137,13 +138,15 @@ def redo(arguments: Namespace) -> None:
     count = corrections.redo(arguments.output, where, **chosen, **_access(arguments))
     if arguments.json:
         return print_json({"discarded": count})
-    print(f"Discarded {count:,} results. The next run calls for them.")
+    print(f"Discarded {counted(count, 'result')}, which the next run calls for.")
 
 
 def _condition(text: str) -> Callable[[dict[str, Any]], Any]:
     from prefect_chunks.engine.steps.importing import imported
 
     column, equals, value = text.partition("=")
+    if not (equals or ":" in text):
+        raise UsageError(f"--where is like COLUMN=VALUE or file.py:function, not {text!r}.")
 
     def is_equal(row: dict[str, Any]) -> bool:
         if column not in row:
@@ -185,7 +188,7 @@ def show(arguments: Namespace) -> None:
         return print_json(
             {"version": manifest.version, "rows": total, "schema": schema, "first_rows": rows}
         )
-    print(f"Version {manifest.version}: {total:,} rows\n")
+    print(f"Version {manifest.version}: {counted(total, 'row')}\n")
     print_table(["column", "type"], schema.items())
     print()
     print_rows(rows)
@@ -203,7 +206,7 @@ def _show_partial(arguments: Namespace, count: int) -> bool:
     if arguments.json:
         print_json({"version": None, "rows": len(table), "schema": schema, "first_rows": rows})
     else:
-        print(f"Saved by an unfinished run: {len(table):,} rows\n")
+        print(f"Saved by an unfinished run: {counted(len(table), 'row')}\n")
         print_table(["column", "type"], schema.items())
         print()
         print_rows(rows)
@@ -321,7 +324,7 @@ def clean(arguments: Namespace) -> None:
         else:
             print(*places, sep="\n", end="\n" * bool(places))
             verb = "Removing" if lease else "Would remove"
-            print(f"{verb} {len(places):,} files, {sum(places.values()):,} bytes.")
+            print(f"{verb} {counted(len(places), 'file')}, {sum(places.values()):,} bytes.")
             if kept:
                 print(
                     f"Keeping {kept:,} files of unpublished work. --unpublished removes them too."

@@ -18,7 +18,7 @@ from prefect_chunks.engine.planning.accepting import accept_pending
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.result import StepCounts
-from prefect_chunks.engine.run import workload
+from prefect_chunks.engine.run import step_config, workload
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState, StepState, may_spend
 from prefect_chunks.storage.errors import DamageError, SourceError, UsageError
@@ -93,10 +93,9 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
         if identity is plan.steps[-1]:
             break
         if step.plan.todo:  # The next step's keys need this one's stored results in today's order.
-            work = workload(plan, step.plan, executor, executor.scratch, "0" * 8)
-            with executor.running(
-                replace(work, config=replace(work.config, dry=True), calls=0, size=0)
-            ) as slots:
+            config = step_config(plan, step.plan, executor.cache, executor.scratch, "0" * 8)
+            work = workload(step.plan, identity.step, replace(config, dry=True))
+            with executor.running(replace(work, calls=0, size=0)) as slots:
                 fan_out(state, slots, Tasks(), executor.shared, lambda: None)
         exact = exact and not step.plan.calls
         missing = (

@@ -15,6 +15,7 @@ from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.state import RunState, StepState, in_dollars
 from prefect_chunks.storage.parallel import in_background
 from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.wording import counted
 
 _LOG_SECONDS = 30.0
 _LAST_UPDATE_SECONDS = 3.0
@@ -67,6 +68,8 @@ class Progress:
 
 class Observer:
     """Writes to the `prefect_chunks` logger, or to standard error if no handler is set up."""
+
+    how_to_resume = "run the same job again"
 
     def __init__(self) -> None:
         self.run_id = secrets.token_hex(16)
@@ -132,18 +135,19 @@ class Observer:
 
 
 def summary(state: RunState, result: Result) -> str:
+    rows = counted(result.rows, "row")
     if result.version is None:
-        head = f"Trial: {result.rows:,} rows. Nothing was published"
+        head = f"Trial: {rows}. Nothing was published"
     elif result.published:
-        head = f"Published version {result.version} of {result.output}: {result.rows:,} rows"
+        head = f"Published version {result.version} of {result.output}: {rows}"
     else:
-        head = f"Nothing changed: {result.output} stays at version {result.version}, {result.rows:,} rows"
+        head = f"Nothing changed: {result.output} stays at version {result.version}, {rows}"
     by_step = ", ".join(f"{name} {step.calls:,}" for name, step in result.steps.items())
     by_step = f" ({by_step})" if len(result.steps) > 1 else ""
-    aside = f" {result.errors:,} rows were set aside." if result.errors else ""
+    aside = f" Set aside: {counted(result.errors, 'row')}." if result.errors else ""
     money = f" {', '.join(in_dollars(state))}." if in_dollars(state) else ""
     return (
-        f"{head}. {result.calls:,} calls made{by_step}, {result.calls_reused:,} reused; "
+        f"{head}. {counted(result.calls, 'call')} made{by_step}, {result.calls_reused:,} reused; "
         f"{result.chunks_reused:,} of {result.chunks:,} chunks reused; "
         f"{time.time() - state.started:.1f} s.{money}{aside}"
     )

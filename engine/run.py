@@ -24,6 +24,7 @@ from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.serving import serving
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.steps.definition import Step
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.errors import DamageError, NotPublishedError, RunFailedError, UsageError
 from prefect_chunks.storage.folder import Folder
@@ -33,12 +34,13 @@ from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.versions import read_manifest
+from prefect_chunks.storage.wording import counted
 
 MakeExecutor = Callable[[Job, Lease, Sequence[Input]], Executor]
 
 
 def run_job(spec: JobSpec, observer: Observer, tasks: Tasks, make_executor: MakeExecutor) -> Result:
-    state = RunState(spec)
+    state = RunState(spec, observer.how_to_resume)
     try:
         with ExitStack() as exits:
             result = _run(state, observer, tasks, make_executor, exits)
@@ -89,9 +91,11 @@ def _run(
         if step.plan.todo:
             plan.history.keys = planned.copy()
             plan.history.last_step, plan.history.run = plan.steps[-1].fingerprint, lease.token[:8]
-        config = workload(plan, step.plan, executor, job.checkpoints, lease.token).config
-        with serving(state, config, lease, observer.log):
-            _do_step(state, plan, observer, tasks, executor, lease)
+        config = step_config(plan, step.plan, executor.cache, job.checkpoints, lease.token)
+        with serving(state, config, lease, observer.log) as ready:
+            _do_step(
+                state, plan, workload(step.plan, ready, config), observer, tasks, executor, lease
+            )
         if identity is not plan.steps[-1]:
             chunks = plan.next_chunks(step.plan, step.finished())
     plan.history.keys = planned
@@ -134,8 +138,8 @@ def _announce(state: RunState, plan: Plan, observer: Observer) -> None:
         why = why or [reasons.unexplained(plan, step)]
         state.likely_reason = state.likely_reason or (why[0] if step.calls else "")
         counts = (
-            f"{len(step.todo):,} of {len(step.chunks):,} chunks to do, with {step.calls:,} calls to "
-            f"make and {step.calls_reused:,} reused"
+            f"{len(step.todo):,} of {len(step.chunks):,} chunks to do, with "
+            f"{counted(step.calls, 'call')} to make and {step.calls_reused:,} reused"
         )
         observer.log(plan.label(identity, f"{counts}: {'; '.join(why)}."))
         for notice in reasons.shortened(plan.source.notices) if not identity.position else ():
@@ -144,9 +148,11 @@ def _announce(state: RunState, plan: Plan, observer: Observer) -> None:
         observer.warn(plan.label(identity, notice))
 
 
-def workload(plan: Plan, step: StepPlan, executor: Executor, into: Folder, token: str) -> Workload:
+def step_config(
+    plan: Plan, step: StepPlan, cache: str | None, into: Folder, token: str
+) -> StepConfig:
     identity, options = step.identity, plan.spec.options
-    config = StepConfig(
+    return StepConfig(
         identity.fingerprint,
         identity.keying,
         identity is plan.steps[-1],
@@ -156,15 +162,24 @@ def workload(plan: Plan, step: StepPlan, executor: Executor, into: Folder, token
         step.reads,
         into,
         plan.job.checkpoint_prefix(identity.fingerprint, token),
-        executor.cache,
+        cache,
         plan.spec.secrets,
     )
-    size = sum(step.chunks[number].size for number in step.todo)
-    return Workload(identity.step, identity.code, config, len(step.todo), step.calls, size)
+
+
+def workload(plan: StepPlan, step: Step, config: StepConfig) -> Workload:
+    size = sum(plan.chunks[number].size for number in plan.todo)
+    return Workload(step, plan.identity.code, config, len(plan.todo), plan.calls, size)
 
 
 def _do_step(
-    state: RunState, plan: Plan, observer: Observer, tasks: Tasks, executor: Executor, lease: Lease
+    state: RunState,
+    plan: Plan,
+    work: Workload,
+    observer: Observer,
+    tasks: Tasks,
+    executor: Executor,
+    lease: Lease,
 ) -> None:
     step = state.steps[-1]
     identity = step.plan.identity
@@ -177,7 +192,6 @@ def _do_step(
         if not plan.spec.options.limit:  # A trial's code is never the one that `accept` takes.
             plan.history.note(identity, plan.generation, lease.token[:8], reads, finished)
 
-    work = workload(plan, step.plan, executor, plan.job.checkpoints, lease.token)
     with executor.running(work) if work.chunks else nullcontext() as slots:
         stored = step.plan.stored.items()
         tasks.stored([(plan.chunk_name(step.plan, n), step.plan.key(n), s) for n, s in stored])
@@ -215,8 +229,8 @@ def _require_steady_reads(step: StepState, identity: Identity) -> dict[str, str]
     """What the step has read. Raises if its rows may come from two states of one file."""
     found = {pair for saved in step.finished() for pair in saved.section.reads.items()}
     reads = dict(sorted(found))
-    counted = identity.counted(reads)
-    now = {name: identity.digests.of(name) for name in counted} if step.outcomes else counted
+    binding = identity.counted(reads)
+    now = {name: identity.digests.of(name) for name in binding} if step.outcomes else binding
     if changed := sorted(name for name, held in found if now.get(name, held) != held):
         raise RunFailedError(
             f"While the step {step.name} ran, {describe(changed[0])} changed, so some rows would be "

@@ -16,7 +16,7 @@ from prefect_chunks.engine.execution.fanout import over_budget
 from prefect_chunks.engine.execution.journal import new_name
 from prefect_chunks.engine.execution.reusing import Reused
 from prefect_chunks.engine.state import RunState
-from prefect_chunks.engine.steps.definition import Function
+from prefect_chunks.engine.steps.definition import Function, Step
 from prefect_chunks.engine.steps.returns import table_of_returned
 from prefect_chunks.engine.steps.service import Answer
 from prefect_chunks.storage.columns.exact import exact_column
@@ -31,17 +31,16 @@ _TICKET = np.dtype([(name, CALL[name]) for name in ("key", "id", "origin")])
 @contextmanager
 def serving(
     state: RunState, config: StepConfig, lease: Lease, log: Callable[[str], None]
-) -> Iterator[None]:
-    """Run the block with the current step's service in session, if it has one."""
+) -> Iterator[Step]:
+    """The current step, ready for its chunks: its service, if it has one, is in session."""
     identity = state.steps[-1].plan.identity
     if not (service := identity.step.service):
-        yield
+        yield identity.step
         return
     outstanding = _Outstanding(state, config, lease, log)
     with service.session(outstanding) as ready:
         outstanding.look_up_saved()
-        identity.step = replace(identity.step, functions=(Function(ready, {}),))
-        yield
+        yield replace(identity.step, functions=(Function(ready, {}),))
 
 
 class _Outstanding:

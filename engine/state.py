@@ -12,10 +12,7 @@ from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.definition import Step
 from prefect_chunks.storage.diff import Changes
 from prefect_chunks.storage.parts import StoredChunk
-
-
-def dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.6f}".rstrip("0")
+from prefect_chunks.storage.wording import dollars
 
 
 def may_spend(step: Step, code: Fingerprint) -> bool:
@@ -122,6 +119,7 @@ class StepState:
 @dataclass(repr=False)
 class RunState:
     spec: JobSpec
+    how_to_resume: str = ""
     started: float = field(default_factory=time.time)
     plan: Plan | None = None
     steps: list[StepState] = field(default_factory=list)

@@ -25,6 +25,8 @@ class BusyError(Exception):
 
 
 class FlowObserver(Observer):
+    how_to_resume = "run the same job again, or press Retry in the Prefect UI"
+
     def __init__(self, run: FlowRun) -> None:
         self.run_id, self._run, self._logger = str(run.id), run, get_run_logger()
         self._bar: _Bar | None = None

@@ -174,16 +174,17 @@ def _lay_out(
                 continue
         group = layout[-1] if layout and isinstance(layout[-1], list) else []
         same_split = group and group[0].section.split == saved.section.split
-        fits = saved.size < _LARGE and size < _JOINED
+        own = saved.size + saved.section.ledger.end - saved.section.ledger.start
+        fits = own < _LARGE and size < _JOINED
         if same_split and fits and (any_schema or group[0].own_schema == saved.own_schema):
             group.append(saved)
-            size += saved.section.ledger.end - saved.section.ledger.start + saved.size
+            size += own
         else:
             layout.append([saved])
-            size = saved.size if saved.size < _LARGE else _JOINED
+            size = own if own < _LARGE else _JOINED
         at += 1
     small = {
-        f.name for f in layout if isinstance(f, File) and f.part.sections[-1].data.end < _LARGE
+        f.name for f in layout if isinstance(f, File) and f.part.sections[-1].ledger.end < _LARGE
     }
     if len(small) > _MOST_SMALL_FILES + len(layout) // 2 and not all(
         isinstance(group, File) for group in layout

@@ -33,6 +33,7 @@ Group = Sequence[Call]
 """What the function is given at one time: a row, a whole batch, or a batch of independent rows."""
 Attempt = Callable[[Group], Awaitable[None]]
 _BATCHES_SORTED_TOGETHER = 128
+_ROWS_SORTED_TOGETHER = 16_000  # However short, a waiting row takes a kilobyte.
 _SIZE_SORTED_TOGETHER = 96 << 20
 _WORDS = (string.ascii_letters + string.whitespace).encode()
 
@@ -82,8 +83,8 @@ class Dispatcher:
             self._waiting += calls
             self._sizes += sizes
             self._waiting_size += sum(sizes)
-            enough = len(self._waiting) >= _BATCHES_SORTED_TOGETHER * options.batch_size
-            if enough or self._waiting_size > _SIZE_SORTED_TOGETHER:
+            most = min(_BATCHES_SORTED_TOGETHER * options.batch_size, _ROWS_SORTED_TOGETHER)
+            if len(self._waiting) >= most or self._waiting_size > _SIZE_SORTED_TOGETHER:
                 self.flush(whole_batches=True)
             return
         decoders = media_decoders(block.rows.fields(block.keying.columns))

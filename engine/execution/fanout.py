@@ -19,10 +19,11 @@ from prefect_chunks.engine.execution.loop import end_idle_connections
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.observer import Tasks
 from prefect_chunks.engine.planning.reasons import accept_command
-from prefect_chunks.engine.state import RunState, StepState, dollars, may_spend
+from prefect_chunks.engine.state import RunState, StepState, may_spend
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.errors import RunFailedError, SchemaConflictError
 from prefect_chunks.storage.ledger import Ledger
+from prefect_chunks.storage.wording import counted, dollars
 
 MOST_FAILURES_IN_A_ROW = 8
 _ROUNDING = 1e-9  # Ten calls of $0.10 add up to a little less than $1.
@@ -112,10 +113,11 @@ def _dollar_limit(state: RunState) -> float:
 def over_budget(state: RunState) -> RunFailedError:
     step = state.steps[-1]
     rest = step.projected - step.cost
+    left = counted(step.calls_left, "call")
     need = f", for about {dollars(rest)}" if rest else ""
     return RunFailedError(
         f"The run has spent {dollars(state.cost)}, and budget={state.spec.options.budget:g} allows no "
-        f"further call, so nothing was published. {step.name} has {step.calls_left:,} calls left{need}. "
+        f"further call, so nothing was published. {step.name} has {left} left{need}. "
         "Finished work is saved. Run again, with the same budget or a larger one, to go on."
     )
 
@@ -176,8 +178,7 @@ def _how_to_resume(state: RunState) -> str:
     assert state.plan
     identity = (step := state.steps[-1]).plan.identity
     advice = (
-        f"Finished work is saved in {state.plan.job.checkpoints}. "
-        "To resume, run the same job again, or press Retry in the Prefect UI."
+        f"Finished work is saved in {state.plan.job.checkpoints}. To resume, {state.how_to_resume}."
     )
     has_results = step.plan.calls_reused or step.calls > sum(
         o.failed_calls for o in step.outcomes.values()

@@ -31,7 +31,7 @@ from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.exact import values_of, with_natural_types
 from prefect_chunks.storage.columns.hashes import mixed, ordinals
 from prefect_chunks.storage.columns.notes import feature_of
-from prefect_chunks.storage.columns.tables import as_rows, take
+from prefect_chunks.storage.columns.tables import rows_of_columns, take
 from prefect_chunks.storage.ledger import Results, Shape
 from prefect_chunks.storage.parallel import ahead
 
@@ -122,7 +122,7 @@ class StepRows(Rows):
 
     def dicts(self, names: Names) -> list[Any]:
         if columns := self._own_columns(names):
-            return as_rows(columns)
+            return rows_of_columns(columns)
         returned, remove = selected_columns(self._returned, names), self._remove
         values = {f.name: values_of(f, returned[f.name]) for f in returned.schema}
         kept = {

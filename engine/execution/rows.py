@@ -22,7 +22,7 @@ from prefect_chunks.sources.records import (
 )
 from prefect_chunks.storage.columns.arrays import keys_of, table_of
 from prefect_chunks.storage.columns.hashes import hashes_of_bytes, hashes_of_rows, mixed
-from prefect_chunks.storage.columns.tables import as_rows, concat, to_python, to_rows
+from prefect_chunks.storage.columns.tables import concat, rows_of_columns, to_python, to_rows
 
 Names = Sequence[str] | None
 """Some columns, of which a row may lack any. None stands for all."""
@@ -86,7 +86,7 @@ def selected_rows(rows: list[Any], names: Names) -> list[Any]:
         return rows
     with suppress(KeyError, TypeError):  # Unless a row lacks a column, or is malformed.
         if names:
-            return as_rows({name: list(map(itemgetter(name), rows)) for name in names})
+            return rows_of_columns({name: list(map(itemgetter(name), rows)) for name in names})
     return [
         row if type(row) is Malformed else {name: row[name] for name in names if name in row}
         for row in rows

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 
 from prefect_chunks.engine import format_1
@@ -56,8 +57,6 @@ class Plan:
         self.source.cache.generation = self.last.generation if spec.options.limit else generation
         self.store = ResultStore(job, [step.fingerprint for step in self.steps], executor.map)
         self.origins = Origins.of(self.source, executor)
-        self.appended: Appended | None = None
-        """None unless the job appends."""
         self._complete_history()
 
     def _complete_history(self) -> None:
@@ -138,16 +137,20 @@ class Plan:
         hits = plan.hits.get(number, [])
         return ChunkTask(number, name, plan.keys[number], chunk, plan.indices[number], hits)
 
+    @cached_property
+    def appended(self) -> Appended | None:
+        """The published rows whose input has gone. None unless the job appends."""
+        options = self.spec.options
+        if options.limit or not self.spec.appends(self.job.history.head):
+            return None
+        found = find_appended(self.job, self.origins, self.store.inventory.intact, options.force)
+        require_same_splits(found, self.source.chunks)
+        return found
+
     def refuse_shrinking(self) -> None:
-        """Settle what becomes of the rows whose input has gone: they stay, or few enough go."""
+        """Raise unless the rows whose input has gone can stay, or few enough of them go."""
         head, options = self.job.history.head, self.spec.options
-        if options.limit:
-            return
-        if self.spec.appends(head):
-            intact = self.store.inventory.intact
-            self.appended = find_appended(self.job, self.origins, intact, options.force)
-            require_same_splits(self.appended, self.source.chunks)
-        elif head and not options.force:
+        if self.appended is None and head and not (options.force or options.limit):
             shrinking.refuse_shrinking(self.job.folder, head, self.origins)
 
     def write(self) -> None:

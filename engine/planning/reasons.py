@@ -10,6 +10,7 @@ from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.storage.redact import redact
+from prefect_chunks.storage.wording import counted
 
 _MOST_NAMED = 8
 
@@ -99,21 +100,22 @@ def accept_command(plan: Plan, step: Identity) -> str:
 
 def notices(plan: Plan, step_plan: StepPlan, reasons: list[str]) -> Iterator[str]:
     """What to know before the step's first call. `reasons` are from `of_step`."""
-    step, calls = step_plan.identity, step_plan.calls
+    step, calls, repeats_rows = step_plan.identity, step_plan.calls, step_plan.repeats_rows
     record, options = _previous(plan, step), step.step.options
     if record and reasons and calls and record.generation == plan.generation:
         stored = [s.section for s in plan.store.recent(record.fingerprint)]
         repeated = min(calls, sum(section.calls for section in stored) - step_plan.calls_reused)
         if record.keying.batch_size != step.keying.batch_size:
-            step_plan.repeats_rows = bool(step.keying.batch_size and record.keying.batch_size)
+            repeats_rows = bool(step.keying.batch_size and record.keying.batch_size)
         elif repeated > 0 and not step_plan.accepted:
-            why = f"About to repeat {repeated:,} stored calls, because {'; '.join(shortened(reasons))}."
+            because = "; ".join(shortened(reasons))
+            why = f"About to repeat {counted(repeated, 'stored call')}, because {because}."
             advice = (
                 f" If their results are still good, press Ctrl-C and run `{accept_command(plan, step)}` "
                 "to keep them."
             )
             yield why + advice if record.is_laid_out_as(step) else why
-    if calls and step_plan.repeats_rows:
+    if calls and repeats_rows:
         yield (
             "Rows that were computed before are computed again, because results are stored by batch "
             "and their batches differ now. If each row's result does not depend on the others in its "

@@ -264,10 +264,10 @@ def _restorer(kind: pa.DataType, notes: Notes | None, path: str) -> Callable[[An
 def to_rows(table: pa.Table) -> list[dict[str, Any]]:
     if not table.num_columns:
         return [{} for _ in range(table.num_rows)]
-    return as_rows(dict(zip(table.column_names, map(to_python, table), strict=True)))
+    return rows_of_columns(dict(zip(table.column_names, map(to_python, table), strict=True)))
 
 
-def as_rows(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+def rows_of_columns(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     """A batch of at least one column as rows. Filling them by column is twice as fast as by row."""
     (first, values), *rest = columns.items()
     rows = [{first: value} for value in values]

@@ -118,6 +118,7 @@ def test_data_is_shown_as_text(cli):
         (["run", *JOB, "--fn-kwargs", "3"], 2, "name=value"),
         (["show", "nowhere"], 1, "Nothing is published"),
         (["status", "nowhere"], 1, "no job"),
+        (["redo", "nowhere", "--where", "nope"], 2, "COLUMN=VALUE"),
         (["clean", "."], 2, "did not write"),
         ([], 2, "--help"),
     ],

@@ -43,6 +43,16 @@ def test_a_deleted_or_damaged_checkpoint_reruns_that_chunk_alone(place, log):
     assert result.load().to_list() == squared(range(40))
 
 
+def test_a_direct_run_speaks_of_one_row_and_of_no_ui(out, log, caplog):
+    failing(log, 0)
+    with pytest.raises(RunFailedError, match=r"To resume, run the same job again\.$"):
+        map_direct(numbered([0]), squarer(log), out, workers=0)
+    failing(log)
+    map_direct(numbered([0]), squarer(log), out, workers=0)
+    assert "with 1 call to make" in caplog.text
+    assert ": 1 row. 1 call made" in caplog.text
+
+
 def test_many_failures_in_a_row_stop_the_run_early(out, log):
     failing(log, *range(100))
     with pytest.raises(RunFailedError, match=r"(\d+) of 100 chunks failed.*not started") as failure:
