@@ -9,7 +9,7 @@ from subprocess import DEVNULL
 import pyarrow.compute as pc
 import servers
 from datasets import load_from_disk
-from harness import Contender, afresh, compare, python
+from harness import Contender, afresh, as_flow, compare, python
 from inputs import documents, write_jsonl
 
 JOB = """
@@ -31,8 +31,8 @@ def slow_at_the_end(batch):
 """
 OURS = """
 import sys
-from prefect_chunks import map_chunks
-map_chunks(*sys.argv[1:4], batched=len(sys.argv) > 4)
+from prefect_chunks import map_direct
+map_direct(*sys.argv[1:4], batched=len(sys.argv) > 4)
 """
 DATASETS = """
 import glob, json, sys
@@ -139,7 +139,8 @@ def _race(title: str, source: Path, rows: int, name: str, program: Path, output:
     flag = ["--batched"] * batched
     commands = {
         "function": python(OURS, source, transform, output, *flag),
-        "command line": [program, "run", source, transform, output, *flag],
+        "command line": [program, "run", source, transform, output, *flag, "--direct"],
+        "function, as a flow": python(as_flow(OURS), source, transform, output, *flag),
         "deployment": python(TRIGGER, json.dumps(parameters)),
         "datasets.map": python(
             DATASETS, source, source.parent, name if batched else f"{name}_batch", output
