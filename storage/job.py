@@ -14,9 +14,9 @@ from prefect_chunks.storage.checksums import digest, to_checked_json
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
 from prefect_chunks.storage.lease import LEASE, Lease, hold
+from prefect_chunks.storage.names import MARKER as MARKER
 from prefect_chunks.storage.versions import STATE, History, kept_names, read_cache
 
-MARKER = "_versions/job.json"
 GENERATION = "generation.json"
 _TRIAL = "trial:"
 CHECKPOINTS = "_checkpoints"

@@ -12,9 +12,8 @@ import pyarrow as pa
 from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.notes import MARK
 from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.names import USUAL as USUAL
 from prefect_chunks.storage.parts import Section
-
-USUAL = ("train", "validation", "test")
 
 
 def marked(section: Section, table: pa.Table, split: str) -> tuple[Section, pa.Table]:

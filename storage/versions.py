@@ -31,11 +31,11 @@ from prefect_chunks.storage.errors import (
     UsageError,
 )
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
+from prefect_chunks.storage.names import STATE as STATE
 from prefect_chunks.storage.parts import Part, Section, StoredChunk
 from prefect_chunks.storage.retention import highest
 
 T = TypeVar("T")
-STATE = "state.json"
 INFO = "dataset_info.json"
 STAMPS = "_versions/stamps.json"
 PLAN = "_versions/plan.json"
