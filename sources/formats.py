@@ -6,7 +6,7 @@ from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 
-from prefect_chunks.sources import memory, partitions
+from prefect_chunks.sources import memory, partitioned
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.sources.records import Columns, Records
@@ -105,4 +105,4 @@ def read(source: Input, piece: Piece) -> Records:
     records = _module(source).read(source, piece)
     if source.is_marked:
         records = Columns(records.table.drop_columns(MARK), records.place)
-    return partitions.applied(records, source.partitions)
+    return partitioned.applied(records, source.partitions)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from prefect_chunks.sources import memory, names, partitions, splits
+from prefect_chunks.sources import names, partitions, splits
 from prefect_chunks.sources.archives import Archive
 from prefect_chunks.sources.model import Input
 from prefect_chunks.sources.walk import MAGIC, Tree, natural
@@ -91,6 +91,8 @@ def list_inputs(
     def inputs_of(part: Any) -> list[Input]:
         part = peeked(part) if isinstance(part, Iterator) else part
         if not is_paths(part):
+            from prefect_chunks.sources import memory  # It loads Arrow, which files do not need.
+
             return [memory.as_input(part, limit, batch_format)]
         own = [_real(open_folder(url)) for url in exclude]
         entries = []

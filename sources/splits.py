@@ -8,7 +8,7 @@ from typing import Any
 
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.splits import USUAL
+from prefect_chunks.storage.names import USUAL
 
 OPTION = "splits"
 _WORDS = {

@@ -9,8 +9,7 @@ from fnmatch import translate
 
 from prefect_chunks.storage.errors import SourceError, StorageError
 from prefect_chunks.storage.folder import Folder, Stat, stat_of
-from prefect_chunks.storage.job import MARKER
-from prefect_chunks.storage.versions import STATE
+from prefect_chunks.storage.names import MARKER, STATE
 
 Children = dict[str, Stat | None]  # A folder has no `Stat`.
 Found = Iterator[tuple[str, Stat]]

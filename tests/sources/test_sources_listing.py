@@ -3,6 +3,8 @@
 import functools
 import http.server
 import os
+import subprocess
+import sys
 import threading
 import uuid
 
@@ -244,3 +246,15 @@ def test_a_signed_url_is_read_without_ranges_and_never_shown(tmp_path):
             assert "hunter2" not in str(caught.value)
         finally:
             server.shutdown()
+
+
+def test_listing_local_files_loads_no_large_library(tmp_path):
+    for name in ("train/lang=de/a.csv", "train/lang=en/b.parquet", "test/lang=de/c.jsonl.gz"):
+        write(tmp_path / name, "")
+    script = (
+        "import sys; from prefect_chunks.sources.listing import list_inputs\n"
+        "print(len(list_inputs(sys.argv[1])), *sys.modules)"
+    )
+    found = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
+    assert found[0] == "3"
+    assert not {"pyarrow", "numpy", "fsspec", "datasets", "pandas"} & set(found)
