@@ -31,9 +31,8 @@ from prefect_chunks.storage.parallel import ahead, lots_of
 
 _LOT = 4 << 20  # Each parse and each look at a column has a fixed cost, so it takes several blocks.
 _PARSED_WHOLE = 4 * _LOT  # For the same reason, the batches of such a piece share one parse.
-_THREADS = 2  # Arrow parses without the GIL, while the next blocks are framed.
-_MANY_ROWS = 10_000  # In a lot. Then its columns are worth looking at side by side.
-_LARGE_FILE = 256 << 20  # Smaller ones are shared among workers, where threads only add memory.
+_THREADS = 2  # Arrow parses without the GIL, while the next blocks are framed and cells judged.
+_LARGE_FILE = 256 << 20  # Smaller ones are shared among workers, where more threads add memory.
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -51,6 +50,12 @@ class Layout(msgspec.Struct, array_like=True):
     @property
     def dialect(self) -> Dialect:
         return Dialect(self.delimiter.encode(), self.quote.encode(), self.spaced)
+
+    @property
+    def parsed_types(self) -> list[pa.DataType]:
+        """Numbers that need no cleaning are converted as they are parsed. Other cells stay text."""
+        direct = () if self.null_values or self.thousands else ("int64", ".")
+        return [TYPES[kind if kind in direct else "string"] for kind in self.kinds]
 
     def cleaned(self, cells: pa.Array) -> pa.Array:
         return cleaned(cells, self.null_values, self.thousands)
@@ -73,10 +78,10 @@ class Rows(framing.Framed):
         return part
 
     def cells(self) -> tuple[list[pa.Array], dict[int, Malformed]]:
-        """The text of the rows that have the right number of cells, and the others by index."""
+        """The columns of the rows that have the right number of cells, and the others by index."""
         dialect, width = self.layout.dialect, len(self.layout.names)
         try:
-            return split(self.text(), self.count, width, dialect), {}
+            return split(self.text(), self.count, width, dialect, self.layout.parsed_types), {}
         except pa.ArrowInvalid:
             pass
         good, ragged = [], {}
@@ -188,14 +193,13 @@ def _surveyed(
 
     blocks = framing.blocks(source, header.dialect.frame, header.end)
     lots = lots_of(blocks, lambda block: len(block.data), _LOT, _LOT)
-    for lot, rows, cells in ahead(parse, lots, _THREADS if source.size > _LARGE_FILE else 0):
+    threads = _THREADS if source.size > _LARGE_FILE else int(source.size > _LOT)
+    for lot, rows, cells in ahead(parse, lots, threads):
         for index, kind in sorted(asked.items()):
             _require_kind(rows, cells[index], index, kind)
-        open_ = [
-            pair for at, pair in enumerate(zip(evidence, cells, strict=True)) if at not in asked
-        ]
-        threads = _THREADS if len(rows) > _MANY_ROWS else 0
-        list(ahead(lambda pair: pair[0].add(layout.cleaned(pair[1])), open_, threads))
+        for index, (seen, column) in enumerate(zip(evidence, cells, strict=True)):
+            if index not in asked:
+                seen.add(layout.cleaned(column))
         yield from lot
 
 

@@ -1,5 +1,6 @@
-"""Splitting whole rows into columns of text, with Arrow's parser."""
+"""Splitting whole rows into columns, with Arrow's parser."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +14,13 @@ _FILLER = "·".encode() * 6  # Long enough to count, and no delimiter or quote.
 _LONG_CELL = 64
 
 
-def split(text: Any, rows: int, width: int, dialect: Dialect) -> list[pa.Array]:
-    """Raises `ArrowInvalid` unless the text is UTF-8, and each of its rows has `width` cells."""
+def split(
+    text: Any, rows: int, width: int, dialect: Dialect, types: Sequence[pa.DataType] = ()
+) -> list[pa.Array]:
+    """The columns as text, or already in their `types` where that is quicker.
+
+    Raises `ArrowInvalid` unless the text is UTF-8, and each of its rows has `width` cells.
+    """
     numbers = list(map(str, range(width)))
     if not rows:
         return [pa.array([], pa.string()) for _ in numbers]
@@ -22,6 +28,8 @@ def split(text: Any, rows: int, width: int, dialect: Dialect) -> list[pa.Array]:
     fillers = max(_CELLS_TO_LEARN // width, _FEWEST_ROWS_TO_LEARN)
     if len(text) < max(4 * fillers * len(filler), _LONG_CELL * rows * width):
         fillers = 0
+    if fillers or not types:
+        types = [pa.string()] * width
     # Arrow would drop a first cell's U+FEFF, and can take a last blank cell for a quoted one.
     text = dialect.unspaced(b"".join([b"\n", filler * fillers, text, b"\n"]))
     table = pyarrow.csv.read_csv(
@@ -33,7 +41,7 @@ def split(text: Any, rows: int, width: int, dialect: Dialect) -> list[pa.Array]:
             delimiter=dialect.delimiter.decode(), quote_char=dialect.quote.decode() or False
         ),
         pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(numbers, pa.string()),
+            column_types=dict(zip(numbers, types, strict=True)),
             null_values=[""],
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,

@@ -4,8 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from prefect_chunks.sources.csv.shapes import Shapes
 
 TYPES = {"null": pa.null(), "string": pa.string(), "int64": pa.int64()}
 TYPES |= dict.fromkeys(".,", pa.float64())
@@ -18,23 +21,21 @@ _NOT_FINITE = [
 ]
 _SEPARATORS = {",": ",", ".": "[.]", " ": "[ \u00a0\u202f]", "'": "['\u2019]"}  # Of thousands.
 _DIGITS_IN_FLOAT = 15
+_ALWAYS_IN_FLOAT = f"[^eE]{{0,{_DIGITS_IN_FLOAT}}}"
+_ALWAYS_IN_INTEGER = "-?[0-9]{1,18}"
 _LONG_NUMBER = 28  # One of this many characters must match to as many digits as it has characters.
 
 
-def _all_match(values: pa.Array, pattern: str) -> bool:
-    # Most text columns give themselves away at once.
-    samples = (values[:8], values) if len(values) > 8 else (values,)
-    return all(
-        pc.all(pc.match_substring_regex(v, f"^({pattern})$"), min_count=0).as_py() for v in samples
-    )
-
-
-def _are_integers(values: pa.Array) -> bool:
-    """Whether each is written just as its integer would be."""
+def _are_integers(shapes: Shapes) -> bool:
+    """Whether each is written just as its 64-bit integer would be."""
+    if not shapes.all_match("0|-?[1-9][0-9]*"):
+        return False
     try:
-        return bool(values.cast(pa.int64()).cast(pa.string()).equals(values))
+        if not shapes.all_match(_ALWAYS_IN_INTEGER):
+            shapes.cells.cast(pa.int64())
     except pa.ArrowInvalid:
         return False
+    return True
 
 
 def _digits(numbers: pa.Array) -> pa.Array:
@@ -58,13 +59,15 @@ def _survive(numbers: pa.Array) -> bool:
     return bool(_digits(printed).equals(table["digits"]))
 
 
-def _are_floats(values: pa.Array, mark: str) -> bool:
+def _are_floats(shapes: Shapes, mark: str) -> bool:
     fraction = f"{_WHOLE}([{mark}][0-9]+([eE][-+]?[0-9]{{1,3}})?|{_EXPONENT})"
-    if not _all_match(values, f"{fraction}|0|-?[1-9][0-9]{{0,{_DIGITS_IN_FLOAT - 1}}}"):
+    if not shapes.all_match(f"{fraction}|0|-?[1-9][0-9]{{0,{_DIGITS_IN_FLOAT - 1}}}"):
         return False
-    long = pc.greater(pc.binary_length(values), _DIGITS_IN_FLOAT)
-    unsure = values.filter(pc.or_(long, pc.match_substring_regex(values, "[eE]")))
-    return not len(unsure) or _survive(_with_points(unsure, mark))
+    if shapes.all_match(_ALWAYS_IN_FLOAT):
+        return True
+    numbers = _with_points(shapes.cells, mark)
+    sure = shapes.are_rounded_from(numbers.cast(pa.float64()).to_numpy(), _LONG_NUMBER)
+    return bool(sure.all()) or _survive(numbers.take(np.flatnonzero(~sure)))
 
 
 def _with_points(values: pa.Array, mark: str) -> pa.Array:
@@ -126,21 +129,21 @@ class Evidence:
         if not self.integers and not self.marks:
             return
         values, marks, had_numbers = cells.drop_null(), self.marks, not self.blank
-        if pc.any(special := _among(values, _NOT_FINITE)).as_py():
-            values, self.finite = values.filter(pc.invert(special)), False
         if not len(values):
             return
+        shapes = Shapes(values)
+        if not set(_NOT_FINITE).isdisjoint(shapes.distinct):
+            self.finite = False
+            return self.add(values.filter(pc.invert(_among(values, _NOT_FINITE))))
         self.blank = False
-        if self.integers and _are_integers(values):
-            if pc.max(pc.binary_length(values)).as_py() > _DIGITS_IN_FLOAT:
-                self.marks = {mark for mark in self.marks if _are_floats(values, mark)}
+        self.integers = self.integers and _are_integers(shapes)
+        self.marks = {mark for mark in self.marks if _are_floats(shapes, mark)}
+        if self.integers:
             return
-        self.integers = False
-        self.marks = {mark for mark in self.marks if _are_floats(values, mark)}
         if not self.marks and (had_numbers or _are_mostly_numbers(values[:1000])):
             self.odd = _first_odd(values, marks)
         if self.marks and not self.clear:
-            self.clear = not _all_match(values, f"{_WHOLE}|-?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}")
+            self.clear = not shapes.all_match(f"{_WHOLE}|-?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}")
             marked = values.filter(pc.match_substring_regex(values, "[.,]"))
             self.example = self.example or (marked[0].as_py() if len(marked) else "")
 
