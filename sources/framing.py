@@ -59,11 +59,15 @@ def octets(data: Any) -> Any:
 
 def positions(data: Any, *wanted: int) -> Any:
     """Where any of these bytes are."""
-    array, found = octets(data), []
+    array, packed = octets(data), []
     for at in range(0, len(array) or 1, _WINDOW):
         matches = (array[at : at + _WINDOW] == byte for byte in wanted)
-        found.append(np.flatnonzero(reduce(operator.ior, matches)) + at)
-    return np.concatenate(found)
+        packed.append(np.packbits(reduce(operator.ior, matches)))
+    # Most bytes are none of them, so it is quicker to look at eight at a time first.
+    eights = np.concatenate(packed)
+    some = np.flatnonzero(eights != 0)
+    bits = np.flatnonzero(np.unpackbits(eights[some]).view(bool))
+    return some[bits >> 3] * 8 + (bits & 7)
 
 
 @cache
