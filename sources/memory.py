@@ -1,21 +1,22 @@
 """Rows that Python objects hold or yield, and `range`. A piece takes its rows to its worker."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.sources.blobs import pickled_rows
+from prefect_chunks.sources.dataset import DatasetRows
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Parsed, Records
 from prefect_chunks.sources.spool import Spool
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.arrays import table_from_rows
 from prefect_chunks.storage.columns.plain import bases_of, plain
-from prefect_chunks.storage.columns.tables import as_table, dataset_slice, typed, without_hidden
+from prefect_chunks.storage.columns.tables import as_table, typed, without_hidden
 from prefect_chunks.storage.errors import SourceError
 
 _STREAMED_ROWS = 100  # Held at a time, and each may be an image.
@@ -46,7 +47,7 @@ def as_input(value: Any, limit: int | None = None, batch_format: str | None = No
             _require_no_format(value, batch_format)
         value = without_hidden(value)
         size = value.data.nbytes * len(value) // max(1, value.data.num_rows)
-        return Input("memory", place, size, value=value)
+        return Input("memory", place, size, value=DatasetRows(value))
     # A format such as "numpy" is applied by iterating, so such a dataset counts as a generator.
     if "datasets.IterableDataset" in bases and value.features and not value._formatting:
         spool = Spool.of_tables(_streamed_tables(value, limit))
@@ -117,11 +118,9 @@ def _slice(source: Input, start: int, end: int) -> Any:
         return _pickled(value[start:end], start, source.script_names)
     if isinstance(value, range):
         return value[start:end]
-    if isinstance(value, Spool):
-        return value.rows(start, end)
     if isinstance(value, pa.Table):
         return value.slice(start, end - start)
-    return dataset_slice(value, start, end)
+    return value.rows(start, end)
 
 
 def scan(source: Input, cut: Cut) -> Iterator[Piece]:
@@ -134,6 +133,7 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
             content = digest(rows.start, rows.step, len(rows))
         else:
             content = _records(rows, source, start).key().hex()
+        _note_read(source, end - start)
         yield Piece(
             start, end, start, end - start, source.size * (end - start) // (count or 1), content
         )
@@ -141,17 +141,47 @@ def scan(source: Input, cut: Cut) -> Iterator[Piece]:
 
 def narrow(source: Input, piece: Piece) -> Input:
     """The input with only this piece's rows, in a form that pickles nothing else."""
-    rows = _slice(source, piece.start, piece.end)
-    if isinstance(rows, pa.Table):
-        stream = pa.BufferOutputStream()
-        with pa.ipc.new_stream(stream, rows.schema) as writer:
+    if isinstance(source.value, DatasetRows | pa.Table):
+        return replace(source, value=_Pending(source, piece))
+    return replace(source, value=_copied(source, piece))
+
+
+@dataclass(frozen=True, repr=False)
+class _Pending:
+    """A piece that is copied only when it is sent or read, so that a waiting chunk holds no rows."""
+
+    source: Input
+    piece: Piece
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """It arrives as the copy."""
+        return _copied(self.source, self.piece).__reduce_ex__(protocol)
+
+
+def _copied(source: Input, piece: Piece) -> Any:
+    """A piece's rows apart from all others: a table as the bytes of an Arrow stream."""
+    if not isinstance(rows := _slice(source, piece.start, piece.end), pa.Table):
+        return rows
+
+    def write(sink: Any) -> None:
+        with pa.ipc.new_stream(sink, rows.schema) as writer:
             writer.write_table(rows)
-        rows = stream.getvalue()
-    return replace(source, value=rows)
+
+    write(counter := pa.MockOutputStream())  # A buffer that grew would be copied several times.
+    write(pa.FixedSizeBufferWriter(buffer := pa.allocate_buffer(counter.size())))
+    _note_read(source, piece.rows)
+    return buffer
+
+
+def _note_read(source: Input, rows: int) -> None:
+    if isinstance(source.value, DatasetRows):
+        source.value.note_read(rows)
 
 
 def read(source: Input, piece: Piece) -> Records:
     rows = source.value
+    if isinstance(rows, _Pending):
+        rows = _copied(rows.source, rows.piece)
     if isinstance(rows, pa.Buffer):
         rows = typed(pa.ipc.open_stream(rows).read_all())
     records = _records(rows, source, piece.first)
