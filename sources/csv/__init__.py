@@ -19,6 +19,7 @@ from prefect_chunks.sources.csv.numbers import (
     converted,
     settle,
     text_notice,
+    with_columns,
 )
 from prefect_chunks.sources.model import Cut, Input, Piece
 from prefect_chunks.sources.records import Columns, Malformed, Records, Row
@@ -31,8 +32,8 @@ from prefect_chunks.storage.parallel import ahead, lots_of
 
 _LOT = 4 << 20  # Each parse and each look at a column has a fixed cost, so it takes several blocks.
 _PARSED_WHOLE = 4 * _LOT  # For the same reason, the batches of such a piece share one parse.
-_THREADS = 2  # Arrow parses without the GIL, while the next blocks are framed and cells judged.
-_LARGE_FILE = 256 << 20  # Smaller ones are shared among workers, where more threads add memory.
+_THREADS = 2  # Arrow and NumPy work without the GIL, while the next blocks are framed.
+_LARGE_FILE = 16 * _LOT  # In a smaller one, threads would judge much of it twice.
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -181,25 +182,30 @@ def _require_kind(rows: Rows, cells: pa.Array, column: int, kind: str) -> None:
 def _surveyed(
     source: Input, header: Header, layout: Layout, evidence: list[Evidence]
 ) -> Iterator[framing.RecordBytes]:
-    """The file's blocks, whose cells are added to the evidence as they pass."""
+    """The file's blocks, whose cells are added to the evidence as they pass.
+
+    Lots are judged side by side, each from the evidence as it stands then. Few lots change that.
+    Where an earlier one did meanwhile, the column is judged again.
+    """
     asked = _asked_kinds(source, header.names)
 
-    def parse(
-        lot: list[framing.RecordBytes],
-    ) -> tuple[list[framing.RecordBytes], Rows, list[pa.Array]]:
+    def judge(lot: list[framing.RecordBytes]) -> Any:
         data, spans, _, lines = framing.joined(lot)
         rows = Rows(data, spans, source.place, lines, layout)
-        return lot, rows, rows.cells()[0]
+        cells = rows.cells()[0]
+        for index, kind in sorted(asked.items()):
+            _require_kind(rows, cells[index], index, kind)
+        before = {at: seen for at, seen in enumerate(evidence) if at not in asked}
+        columns = {at: layout.cleaned(cells[at]) for at in before}
+        return lot, columns, before, with_columns(before, columns)
 
     blocks = framing.blocks(source, header.dialect.frame, header.end)
     lots = lots_of(blocks, lambda block: len(block.data), _LOT, _LOT)
-    threads = _THREADS if source.size > _LARGE_FILE else int(source.size > _LOT)
-    for lot, rows, cells in ahead(parse, lots, threads):
-        for index, kind in sorted(asked.items()):
-            _require_kind(rows, cells[index], index, kind)
-        for index, (seen, column) in enumerate(zip(evidence, cells, strict=True)):
-            if index not in asked:
-                seen.add(layout.cleaned(column))
+    threads = _THREADS if source.size > _LARGE_FILE else 0
+    for lot, columns, before, after in ahead(judge, lots, threads):
+        stale = {at: evidence[at] for at in before if evidence[at] != before[at]}
+        for at, seen in (after | with_columns(stale, columns)).items():
+            evidence[at] = seen
         yield from lot
 
 

@@ -1,14 +1,16 @@
 """Which columns are numbers: only those in which every value of the file survives as one."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefect_chunks.sources.csv.shapes import Shapes
+from prefect_chunks.storage.parallel import lots_of
 
 TYPES = {"null": pa.null(), "string": pa.string(), "int64": pa.int64()}
 TYPES |= dict.fromkeys(".,", pa.float64())
@@ -19,7 +21,9 @@ _NOT_FINITE = [
     for sign in ("", "-", "+")
     for word in ("nan", "NaN", "NAN", "inf", "Inf", "INF", "infinity", "Infinity")
 ]
+_MAY_BE_NUMBER = re.compile("|".join(["[-+.,0-9eE]*", *map(re.escape, _NOT_FINITE)]))
 _SEPARATORS = {",": ",", ".": "[.]", " ": "[ \u00a0\u202f]", "'": "['\u2019]"}  # Of thousands.
+_CELLS_A_LOOK = 1 << 16
 _DIGITS_IN_FLOAT = 15
 _ALWAYS_IN_FLOAT = f"[^eE]{{0,{_DIGITS_IN_FLOAT}}}"
 _ALWAYS_IN_INTEGER = "-?[0-9]{1,18}"
@@ -78,6 +82,10 @@ def _among(cells: pa.Array, texts: Sequence[str]) -> pa.Array:
     return pc.is_in(cells, pa.array(texts, pa.string()))
 
 
+def _finite(cells: pa.Array) -> pa.Array:
+    return cells.filter(pc.invert(_among(cells, _NOT_FINITE)))
+
+
 def _grouped(separator: str) -> str:
     """The pattern of a number whose thousands are separated."""
     mark = {".": ",", ",": "."}.get(separator, ".,")
@@ -131,21 +139,54 @@ class Evidence:
         values, marks, had_numbers = cells.drop_null(), self.marks, not self.blank
         if not len(values):
             return
-        shapes = Shapes(values)
+        # Most text columns give themselves away at once.
+        shapes = Shapes(values if _MAY_BE_NUMBER.fullmatch(values[0].as_py()) else values[:1])
         if not set(_NOT_FINITE).isdisjoint(shapes.distinct):
             self.finite = False
-            return self.add(values.filter(pc.invert(_among(values, _NOT_FINITE))))
+            return self.add(_finite(values))
         self.blank = False
         self.integers = self.integers and _are_integers(shapes)
         self.marks = {mark for mark in self.marks if _are_floats(shapes, mark)}
         if self.integers:
             return
-        if not self.marks and (had_numbers or _are_mostly_numbers(values[:1000])):
-            self.odd = _first_odd(values, marks)
-        if self.marks and not self.clear:
+        if not self.marks:
+            values = _finite(values)
+            if had_numbers or _are_mostly_numbers(values[:1000]):
+                self.odd = _first_odd(values, marks)
+        elif not self.clear:
             self.clear = not shapes.all_match(f"{_WHOLE}|-?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}")
             marked = values.filter(pc.match_substring_regex(values, "[.,]"))
             self.example = self.example or (marked[0].as_py() if len(marked) else "")
+
+
+def with_columns(
+    evidence: Mapping[int, Evidence], cells: Mapping[int, pa.Array]
+) -> dict[int, Evidence]:
+    """New evidence for each of these columns, which takes its cells into account too.
+
+    Each look has a fixed cost. So short columns with like evidence are first looked at as one: if
+    that changes nothing, neither would any of them alone.
+    """
+
+    def after(seen: Evidence, values: pa.Array) -> Evidence:
+        (seen := replace(seen)).add(values)
+        return seen
+
+    alike, found = defaultdict(list), dict(evidence)
+    for at, seen in evidence.items():
+        if seen.integers or seen.marks:
+            state = seen.integers, seen.blank, seen.clear, seen.finite, not seen.example
+            alike[frozenset(seen.marks), *state].append(at)
+    for columns in alike.values():
+        for some in lots_of(columns, lambda at: len(cells[at]), _CELLS_A_LOOK, len(columns)):
+            seen = evidence[some[0]]
+            if (
+                not some[1:]
+                or seen.blank
+                or after(seen, pa.concat_arrays([cells[at] for at in some])) != seen
+            ):
+                found |= {at: after(evidence[at], cells[at]) for at in some}
+    return found
 
 
 def _are_mostly_numbers(values: pa.Array) -> bool:

@@ -1,5 +1,6 @@
 """The quick judgement of a column by its shapes gives what a look at each cell gives."""
 
+import copy
 import math
 import random
 import re
@@ -9,7 +10,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from prefect_chunks.sources.csv.numbers import Evidence, settle
+from prefect_chunks.sources.csv.numbers import Evidence, settle, with_columns
 from prefect_chunks.sources.csv.shapes import Shapes
 
 
@@ -87,3 +88,18 @@ def test_one_cell_at_the_limit_of_a_type_decides_its_column(cell, kind):
     evidence = Evidence({"."})
     evidence.add(pa.array(["1", None, cell, "0"]))
     assert settle([evidence], ".") == [kind]
+
+
+def test_columns_looked_at_as_one_get_the_evidence_of_each_alone():
+    chance = random.Random(0)
+    cells = ["7", "1,5", "2.25", "1.234", None, "x", "NaN", "12345678901234567"]
+    weights = [[300 * (usual == cell) or 1 for cell in cells] for usual in cells[:5] * 40]
+    alone = {at: Evidence(set(".,")) for at in range(len(weights))}
+    together = copy.deepcopy(alone)
+    for _ in range(12):
+        lot = dict(enumerate(pa.array(chance.choices(cells, w, k=2), "string") for w in weights))
+        for some in range(0, len(lot), 25):
+            together |= with_columns({at: together[at] for at in range(some, some + 25)}, lot)
+        for at, seen in alone.items():
+            seen.add(lot[at])
+        assert together == alone

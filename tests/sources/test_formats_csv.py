@@ -368,3 +368,20 @@ def test_column_types_are_told_for_csv_alone(tmp_path):
     write(tmp_path / "in/b.jsonl", '{"a": 1}')
     found = [formats.column_types(*pair) for pair in planned(tmp_path / "in", tmp_path)]
     assert found == [{"a": "int64", "b": "float64", "c": "string", "d": "null"}, {}]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lots_judged_side_by_side_give_the_types_and_notices_of_one_pass(tmp_path, seed):
+    chance = random.Random(seed)
+    cells = ["7", "", "1,5", "2.25", "n/a", "007", "NaN", "12345678901234567"]
+    weights = [[80 * (usual == cell) or 1 for cell in cells] for usual in cells[:4] * 3]
+    rows = [["k", *(chance.choices(cells, own)[0] for own in weights)] for _ in range(20)]
+    path = write(tmp_path / "a.csv", "\n".join(map(";".join, ["kabcdefghijlm", *rows])))
+    expected = repr(rows_of(path))
+    with (
+        mock.patch.multiple("prefect_chunks.sources.csv", _LOT=1, _LARGE_FILE=0),
+        mock.patch.object(framing, "_BLOCK", 60),
+    ):
+        threaded = repr(rows_of(path)), notices_of(path)
+        with mock.patch("prefect_chunks.sources.csv._THREADS", 0):
+            assert threaded == (expected, notices_of(path))
