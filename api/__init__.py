@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from prefect_chunks.engine.dry_run import plan as plan
     from prefect_chunks.engine.execution.spending import spend as spend
     from prefect_chunks.engine.result import Result as Result
-    from prefect_chunks.engine.result import load_errors as load_errors
     from prefect_chunks.engine.steps.definition import step as step
     from prefect_chunks.llm.chat import chat as chat
     from prefect_chunks.loader.loader import Loader as Loader
     from prefect_chunks.storage.diff import diff as diff
     from prefect_chunks.storage.errors import ChunksError as ChunksError
+    from prefect_chunks.storage.failures import load_errors as load_errors
     from prefect_chunks.storage.loading import load as load
     from prefect_chunks.storage.status import status as status
     from prefect_chunks.storage.steps import StepCheckpoints as StepCheckpoints
@@ -37,7 +37,7 @@ _HOMES = {
     "checkpointed": "tasks.checkpointed",
     "diff": "storage.diff",
     "load": "storage.loading",
-    "load_errors": "engine.result",
+    "load_errors": "storage.failures",
     "map_chunks": "deployments.serving",
     "map_direct": "direct",
     "plan": "engine.dry_run",

@@ -19,7 +19,7 @@ _COMMANDS = {
     "status": "Say what is published, and how far the latest run has come.",
     "show": "Print a dataset's schema and first rows, or the rows that were set aside.",
     "diff": "Print the rows that were added, changed and removed since an earlier version.",
-    "accept": "Have the next run keep a step's results although its code has changed.",
+    "accept": "Have the next run keep a step's results although its code or files have changed.",
     "redo": "Discard a step's results for some rows, so that the next run calls for them.",
     "versions": "List the kept versions.",
     "rollback": "Publish a kept version again, as a new version.",

@@ -13,6 +13,7 @@ import msgspec
 
 from prefect_chunks.display import print_fields, print_json, print_rows, print_table
 from prefect_chunks.engine.options import Options
+from prefect_chunks.storage.access import is_export, job_folder
 from prefect_chunks.storage.cleanup import find_garbage, keep_results_of, remove
 from prefect_chunks.storage.columns.showing import rows_to_show
 from prefect_chunks.storage.columns.tables import concat, conform
@@ -27,7 +28,7 @@ from prefect_chunks.storage.publish import roll_back
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.status import status as status_of
 from prefect_chunks.storage.status import verify as find_damage
-from prefect_chunks.storage.versions import is_export, job_folder, read_manifest
+from prefect_chunks.storage.versions import read_manifest
 from prefect_chunks.storage.wording import counted
 
 
@@ -125,7 +126,8 @@ def accept(arguments: Namespace) -> None:
     if arguments.json:
         return print_json({"step": arguments.step})
     print(
-        f"The next run keeps the latest results of {arguments.step or 'the step that has changed'}."
+        f"The next run keeps the latest results of {arguments.step or 'the step that has changed'}, "
+        "whatever is edited until then."
     )
 
 
@@ -138,7 +140,8 @@ def redo(arguments: Namespace) -> None:
     count = corrections.redo(arguments.output, where, **chosen, **_access(arguments))
     if arguments.json:
         return print_json({"discarded": count})
-    print(f"Discarded {counted(count, 'result')}, which the next run calls for.")
+    discarded = f"Discarded {counted(count, 'result')}, which the next run calls for."
+    print(discarded if count else "No row matches, so nothing was discarded.")
 
 
 def _condition(text: str) -> Callable[[dict[str, Any]], Any]:
@@ -163,7 +166,7 @@ def status(arguments: Namespace) -> None:
 
 
 def show(arguments: Namespace) -> None:
-    from prefect_chunks.engine.result import published_failures
+    from prefect_chunks.storage.failures import published_failures
 
     folder, count = _folder(arguments), max(0, arguments.rows)
     if arguments.partial and _show_partial(arguments, count):

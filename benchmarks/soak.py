@@ -1,5 +1,6 @@
 """Kill a job of three steps at random moments, and check that no row is lost, repeated or changed."""
 
+import logging
 import random
 import time
 import uuid
@@ -28,6 +29,7 @@ def job(folder: str, output: str, chunk_size: int, workers: int, pause: float) -
             "total": [n + square for n, square in zip(batch["n"], batch["square"], strict=True)]
         }
 
+    logging.disable(logging.WARNING)
     steps = [
         step(square, version="1"),  # Pinned, since the pause changes from run to run.
         step(tag, batched=True, batch_size=8, independent=True),

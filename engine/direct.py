@@ -1,19 +1,15 @@
 """Running a job without Prefect."""
 
-from collections.abc import Sequence
+import time
 from typing import Any
 
-from prefect_chunks.engine.execution.executor import LocalExecutor
-from prefect_chunks.engine.observer import Observer, Tasks
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.result import Result
-from prefect_chunks.engine.run import run_job
 from prefect_chunks.engine.spec import JobSpec
-from prefect_chunks.sources.model import Input
+from prefect_chunks.engine.summary import log, summary
+from prefect_chunks.engine.unchanged import unchanged_result
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Url
-from prefect_chunks.storage.job import Job
-from prefect_chunks.storage.lease import Lease
 
 
 def run_directly(source: Any, transform: Any, output: Url, options: Options) -> Result:
@@ -21,9 +17,10 @@ def run_directly(source: Any, transform: Any, output: Url, options: Options) -> 
         raise UsageError(
             "cluster needs Prefect's task runners. Use map_chunks, or leave --direct out."
         )
-    spec, observer = JobSpec.of(source, transform, output, options), Observer()
+    started, spec = time.time(), JobSpec.of(source, transform, output, options)
+    if result := unchanged_result(spec):
+        log(summary(result, started))
+        return result
+    from prefect_chunks.engine.run import run_here
 
-    def make_executor(job: Job, _: Lease, inputs: Sequence[Input]) -> LocalExecutor:
-        return LocalExecutor(spec, inputs, spec.local_scratch(job.checkpoints), observer.warn)
-
-    return run_job(spec, observer, Tasks(), make_executor)
+    return run_here(spec)

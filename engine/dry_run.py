@@ -56,7 +56,7 @@ def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
     if settings.credentials or settings.source_credentials:
         raise UsageError("plan() needs no Prefect server, so it takes storage_options, not blocks.")
     spec = JobSpec.of(source, transform, output, settings)
-    inputs = spec.list_inputs()
+    inputs = spec.inputs
     job = Job.read(spec.folder, settings.checkpoints, settings.storage_options)
     generation = job.refreshed_generation("plan") if settings.refresh else job.generation()
     with (
@@ -81,6 +81,8 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
     for identity in plan.steps:
         state.steps.append(step := StepState(plan.of_step(identity, chunks), executor.shared))
         state.reasons += [plan.label(identity, why) for why in reasons.of_step(plan, identity)]
+        if step.plan.accepted:
+            state.reasons.append(plan.label(identity, "earlier results are kept, as accepted"))
         if step.plan.todo and not state.reasons:
             state.reasons.append(reasons.unexplained(plan, step.plan))
         calls = step.plan.calls + math.ceil(unknown / (identity.keying.batch_size or 1))

@@ -13,11 +13,11 @@ from prefect_chunks.engine.execution.rows import Rows, SourceRows
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.sources.records import Malformed, Parsed
-from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.checksums import digest, read_cache
 from prefect_chunks.storage.errors import UpgradeError
 from prefect_chunks.storage.job import CHECKPOINT, Job
 from prefect_chunks.storage.kept import chunks_in
-from prefect_chunks.storage.versions import PLAN, read_cache
+from prefect_chunks.storage.versions import PLAN
 
 
 def latest_fingerprint(job: Job) -> str | None:

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,15 +12,13 @@ from datetime import timedelta
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.state import RunState, StepState, in_dollars
+from prefect_chunks.engine.summary import log, summary
 from prefect_chunks.storage.parallel import in_background
 from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.wording import counted
 
 _LOG_SECONDS = 30.0
 _LAST_UPDATE_SECONDS = 3.0
 _LONG_WAIT_SECONDS = 10.0
-_logger = logging.getLogger("prefect_chunks")
-_logger.setLevel(_logger.level or logging.INFO)
 
 
 class Tasks:
@@ -67,18 +64,13 @@ class Progress:
 
 
 class Observer:
-    """Writes to the `prefect_chunks` logger, or to standard error if no handler is set up."""
-
     how_to_resume = "run the same job again"
 
     def __init__(self) -> None:
         self.run_id = secrets.token_hex(16)
 
     def log(self, message: str, level: int = logging.INFO) -> None:
-        if _logger.hasHandlers():
-            _logger.log(level, message)
-        elif _logger.isEnabledFor(level):
-            print(message, file=sys.stderr)
+        log(message, level)
 
     def warn(self, message: str) -> None:
         self.log(message, logging.WARNING)
@@ -131,23 +123,4 @@ class Observer:
 
     def ended(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
         if result:
-            self.log(summary(state, result))
-
-
-def summary(state: RunState, result: Result) -> str:
-    rows = counted(result.rows, "row")
-    if result.version is None:
-        head = f"Trial: {rows}. Nothing was published"
-    elif result.published:
-        head = f"Published version {result.version} of {result.output}: {rows}"
-    else:
-        head = f"Nothing changed: {result.output} stays at version {result.version}, {rows}"
-    by_step = ", ".join(f"{name} {step.calls:,}" for name, step in result.steps.items())
-    by_step = f" ({by_step})" if len(result.steps) > 1 else ""
-    aside = f" Set aside: {counted(result.errors, 'row')}." if result.errors else ""
-    money = f" {', '.join(in_dollars(state))}." if in_dollars(state) else ""
-    return (
-        f"{head}. {counted(result.calls, 'call')} made{by_step}, {result.calls_reused:,} reused; "
-        f"{result.chunks_reused:,} of {result.chunks:,} chunks reused; "
-        f"{time.time() - state.started:.1f} s.{money}{aside}"
-    )
+            self.log(summary(result, state.started, in_dollars(state)))

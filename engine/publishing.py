@@ -10,17 +10,20 @@ from prefect_chunks.engine.planning.accepting import settle
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.result import Access, Result, StepCounts
 from prefect_chunks.engine.state import RunState, StepState
+from prefect_chunks.engine.unchanged import leave_note
 from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.cleanup import clear_scratch, tidy
 from prefect_chunks.storage.diff import count_changes
 from prefect_chunks.storage.errors import ChunksError, StorageError
+from prefect_chunks.storage.kept import next_expiry
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.publish import Draft, publish
 from prefect_chunks.storage.redact import redact
+from prefect_chunks.storage.versions import Manifest
 
 
-def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Executor) -> bool:
-    """Returns whether there is a new version. Nothing that follows the commit can undo it."""
+def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Executor) -> Result:
+    """Nothing that follows the commit can undo it."""
     plan, spec, options = state.plan, state.spec, state.spec.options
     assert plan
     job, inventory = plan.job, plan.store.inventory
@@ -48,6 +51,7 @@ def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Exe
     finally:
         if published:
             observer.published(state)
+    result = result_of(state, published)
     try:
         for identity in plan.steps:
             settle(plan.history, identity)
@@ -60,9 +64,22 @@ def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Exe
             )
         clear_scratch(executor.scratch)
         job.checkpoints.remove_empty()
+        if _is_plain(plan, head):
+            leave_note(spec, plan.inputs, result, next_expiry(job, days))
     except StorageError as error:
         observer.warn(f"Version {head.version} is published, but cleaning up failed. {error}")
-    return published
+    return result
+
+
+def _is_plain(plan: Plan, head: Manifest) -> bool:
+    """Whether the same request, input and job's files would leave a run nothing to do or to say."""
+    options = plan.spec.options
+    if options.refresh or options.checkpoints or plan.spec.is_export or head.append:
+        return False
+    if any(step.pinned for step in plan.steps) or any(file.cast for file in head.files):
+        return False
+    sections = (saved.section for saved in head.results(plan.job.folder))
+    return not any(s.reads or s.row_reads or s.errors or s.cost for s in sections)
 
 
 def _draft(state: RunState, plan: Plan, lease: Lease, run: str) -> Draft:

@@ -1,21 +1,14 @@
-"""What a run gives back."""
+"""What a run gives back. Arrow is imported only to load its rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-import pyarrow as pa
-
-from prefect_chunks.storage.folder import Url
-from prefect_chunks.storage.ledger import Failure, Ledger
-from prefect_chunks.storage.loading import load, load_chunks
-from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.versions import job_folder, read_manifest
-
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
+
+    from prefect_chunks.storage.parts import StoredChunk
 
 
 class Access:
@@ -25,7 +18,7 @@ class Access:
         self,
         url: str | None = None,
         options: Mapping[str, Any] | None = None,
-        trial: Sequence[Sequence[StoredChunk]] = (),
+        trial: Sequence[Sequence["StoredChunk"]] = (),
     ) -> None:
         self.url, self.options, self.trial = url, options, trial
 
@@ -65,6 +58,8 @@ class Result:
 
     def load(self, split: str | None = None) -> "Dataset | DatasetDict":
         """The rows of this version, or of this trial: see `load`."""
+        from prefect_chunks.storage.loading import load, load_chunks
+
         access = self._access
         if self.version is not None:
             url = access.url or self.output
@@ -73,34 +68,9 @@ class Result:
 
     def load_errors(self) -> "Dataset":
         """The rows that were set aside: see `load_errors`."""
+        from prefect_chunks.storage.failures import failures_as_dataset, failures_in, load_errors
+
         access = self._access
         if self.version is None:
-            return _as_dataset(failures_in(chain.from_iterable(access.trial)))
+            return failures_as_dataset(failures_in(chain.from_iterable(access.trial)))
         return load_errors(access.url or self.output, self.version, storage_options=access.options)
-
-
-def failures_in(chunks: Iterable[StoredChunk]) -> Iterable[Failure]:
-    for saved in chunks:
-        if saved.section.errors:
-            yield from Ledger.read(saved).failures
-
-
-def published_failures(
-    url: Url, version: int | None, storage_options: Mapping[str, Any] | None
-) -> Iterable[Failure]:
-    folder = job_folder(url, storage_options)
-    return failures_in(read_manifest(folder, version).results(folder))
-
-
-def load_errors(
-    url: Url, version: int | None = None, *, storage_options: Mapping[str, Any] | None = None
-) -> "Dataset":
-    """The rows that `max_errors` set aside: `place`, `error`, `input` (JSON), `traceback`, `step`."""
-    return _as_dataset(published_failures(url, version, storage_options))
-
-
-def _as_dataset(failures: Iterable[Failure]) -> "Dataset":
-    from datasets import Dataset
-
-    schema = pa.schema([(name, pa.large_string()) for name in Failure.__struct_fields__])
-    return Dataset(pa.Table.from_pylist(msgspec.to_builtins(list(failures)), schema))

@@ -10,7 +10,7 @@ from typing import Any
 from prefect_chunks.engine import appended, format_1
 from prefect_chunks.engine.costs import recording_dollars, require_prices
 from prefect_chunks.engine.execution.context import StepConfig
-from prefect_chunks.engine.execution.executor import Executor, Workload
+from prefect_chunks.engine.execution.executor import Executor, LocalExecutor, Workload
 from prefect_chunks.engine.execution.fanout import fan_out
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.observer import Observer, Progress, Tasks
@@ -39,6 +39,16 @@ from prefect_chunks.storage.wording import counted
 MakeExecutor = Callable[[Job, Lease, Sequence[Input]], Executor]
 
 
+def run_here(spec: JobSpec) -> Result:
+    """Run a job on this machine, without Prefect."""
+    observer = Observer()
+
+    def make_executor(job: Job, _: Lease, inputs: Sequence[Input]) -> LocalExecutor:
+        return LocalExecutor(spec, inputs, spec.local_scratch(job.checkpoints), observer.warn)
+
+    return run_job(spec, observer, Tasks(), make_executor)
+
+
 def run_job(spec: JobSpec, observer: Observer, tasks: Tasks, make_executor: MakeExecutor) -> Result:
     state = RunState(spec, observer.how_to_resume)
     try:
@@ -57,7 +67,7 @@ def _run(
     spec, options = state.spec, state.spec.options
     spec.refuse_foreign_export()
     require_prices(spec)
-    inputs = spec.list_inputs()
+    inputs = spec.inputs
     seen = _published_generation(spec) if options.refresh else ""
     holding = open_job(spec.folder, observer.waiting, options.checkpoints, options.storage_options)
     job, lease = exits.enter_context(holding)
@@ -74,11 +84,14 @@ def _run(
     for notice in appended.notices(plan):
         observer.warn(notice)
     state.reasons = reasons.of_input(plan)
+    was_asked = bool(plan.history.accepting)
     try:
         accepted = accept_pending(plan.history, plan.steps, plan.store, generation)
     except UsageError:
         plan.write_history()
         raise
+    if was_asked and not accepted:
+        observer.warn(reasons.NOTHING_TO_ACCEPT)
 
     exits.enter_context(recording_dollars(state, lease))
     chunks, planned = plan.first_chunks(), list[str]()
@@ -103,7 +116,7 @@ def _run(
 
     if options.limit:
         return result_of(state, published=False)
-    return result_of(state, publish_run(state, lease, observer, executor))
+    return publish_run(state, lease, observer, executor)
 
 
 def _published_generation(spec: JobSpec) -> str:
@@ -196,7 +209,7 @@ def _do_step(
         stored = step.plan.stored.items()
         tasks.stored([(plan.chunk_name(step.plan, n), step.plan.key(n), s) for n, s in stored])
         if slots:
-            note(step.plan.reads, finished=False)
+            note(step.plan.reads | plan.reads_now(identity), finished=False)
             plan.write()  # Only now, when nothing can refuse the step any more.
             with observer.showing(Progress(step, plan.label(identity, ""))):
                 fan_out(state, slots, tasks, executor.shared, check_lease)

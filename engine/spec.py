@@ -1,12 +1,15 @@
-"""A job as the user asked for it, checked and with its defaults settled. Nothing is written here."""
+"""A job as the user asked for it, checked and with its defaults settled. Nothing is written here.
+
+A plain job over files gets this far without importing Arrow, which `unchanged` relies on.
+"""
 
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint, fingerprint_of
 from prefect_chunks.engine.options import Options
@@ -15,13 +18,14 @@ from prefect_chunks.sources.listing import list_inputs, paths_of, peeked
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.access import chooser, options_for
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.cleanup import SCRATCH
-from prefect_chunks.storage.columns.features import as_json
 from prefect_chunks.storage.errors import NoFilesError, NotPublishedError, UsageError
 from prefect_chunks.storage.folder import Folder, open_folder, open_parent
-from prefect_chunks.storage.job import MARKER
+from prefect_chunks.storage.names import MARKER, SCRATCH
 from prefect_chunks.storage.redact import secrets_in
-from prefect_chunks.storage.versions import Manifest, is_export, job_folder, read_manifest
+
+if TYPE_CHECKING:
+    from prefect_chunks.storage.versions import Manifest
+from prefect_chunks.storage.access import is_export, job_folder
 
 
 @dataclass(repr=False)
@@ -30,12 +34,14 @@ class JobSpec:
     steps: list[Step]
     output: str
     options: Options
-    held: list[Input] = field(default_factory=list)
-    """The input of a source that is not files, once it is listed. A generator gives it only once."""
 
     @classmethod
     def of(cls, source: Any, transform: Any, output: Any, options: Options) -> "JobSpec":
-        features = as_json(options.features) if len(options.features) else {}
+        features = {}
+        if len(options.features):
+            from prefect_chunks.storage.columns.features import as_json
+
+            features = as_json(options.features)
         steps = resolve(transform, options)
         source = peeked(source) if isinstance(source, Iterator) else source
         return cls(source, steps, os.fspath(output), replace(options, features=features))
@@ -86,28 +92,33 @@ class JobSpec:
         others = self.output, self.options.checkpoints or self.output
         return [self.folder, *map(open_folder, others)]
 
-    def appends(self, head: Manifest | None) -> bool:
+    def appends(self, head: "Manifest | None") -> bool:
         """A job that has appended goes on doing so, unless `force` comes without `append`."""
         return self.options.append or bool(head and head.append and not self.options.force)
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        """As they were when first listed. A generator gives its rows only once."""
+        return self.list_inputs()
 
     def list_inputs(self) -> list[Input]:
         """Once a job that appends has a version, its source may match no file."""
         try:
             return self._list_inputs(missing_ok=False)
         except NoFilesError:
+            from prefect_chunks.storage.versions import read_manifest
+
             with suppress(NotPublishedError):
                 if not self.options.limit and self.appends(read_manifest(self.folder)):
                     return self._list_inputs(missing_ok=True) or list_inputs([])
             raise
 
     def _list_inputs(self, missing_ok: bool) -> list[Input]:
-        if self.held:
-            return self.held
         options, first = self.options, self.steps[0].options
         whole = first.batch_size if first.batched and not first.independent else 1
         places = [] if options.source_storage_options else [self.output, options.checkpoints]
         given = options.source_storage_options or options.storage_options
-        inputs = list_inputs(
+        return list_inputs(
             self.source,
             format=options.format or None,
             read_options=options.read_options,
@@ -117,8 +128,6 @@ class JobSpec:
             batch_format=first.batch_format if self.steps[0].functions else None,
             missing_ok=missing_ok,
         )
-        self.held = [] if self.paths else inputs
-        return inputs
 
     def local_scratch(self, checkpoints: Folder) -> Folder:
         """A local folder for unpacked input and downloads, which the job's next run also cleans."""

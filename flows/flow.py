@@ -18,6 +18,7 @@ from prefect.futures import PrefectFuture
 from prefect.logging import get_logger
 from prefect.settings import (
     PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS,
+    PREFECT_SERVER_LOGGING_LEVEL,
     get_current_settings,
     temporary_settings,
 )
@@ -42,10 +43,10 @@ from prefect_chunks.flows.observer import BusyError, FlowObserver
 from prefect_chunks.flows.quiet import install_filters
 from prefect_chunks.sources.listing import paths_of
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.cleanup import SCRATCH
 from prefect_chunks.storage.errors import ChunksError
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.lease import Lease
+from prefect_chunks.storage.names import SCRATCH
 from prefect_chunks.storage.redact import secrets_in
 
 
@@ -158,7 +159,10 @@ class ChunksFlow(Flow[..., Result]):
 
 
 def _for_temporary_server() -> AbstractContextManager[Any]:
-    """Prefect gives that server 20 s to start, which a first start can take by itself."""
+    """Prefect gives that server 20 s to start, which a first start can take by itself.
+
+    If it is busy when it is stopped, it logs a long traceback, which would end a successful run.
+    """
     if get_current_settings().api.url:
         return nullcontext()
     if not FlowRunContext.get():
@@ -166,7 +170,11 @@ def _for_temporary_server() -> AbstractContextManager[Any]:
             "No Prefect server is set, so a temporary one starts, which takes some seconds. "
             "map_direct, or `prefect-chunks run --direct`, does the same job without Prefect."
         )
-    return temporary_settings(set_defaults={PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: 180})
+    defaults: dict[Any, Any] = {
+        PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: 180,
+        PREFECT_SERVER_LOGGING_LEVEL: "CRITICAL",
+    }
+    return temporary_settings(set_defaults=defaults)
 
 
 def flow_settings() -> dict[str, Any]:

@@ -7,9 +7,8 @@ from prefect_chunks.engine.execution.diagnosis import FinalError
 from prefect_chunks.engine.steps.service import Answer, Outstanding
 from prefect_chunks.llm.provider import Reply
 from prefect_chunks.llm.request import Request, digest_of
-from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.folder import Folder
-from prefect_chunks.storage.versions import read_cache
 
 _Paid = tuple[Reply, float]
 _PREFIX = "unused-"

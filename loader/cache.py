@@ -18,11 +18,10 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_dir
 
-from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.parts import Content, Section, inspect_part, serialized, write_part
-from prefect_chunks.storage.versions import read_cache
 
 
 class Entry(msgspec.Struct):

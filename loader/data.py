@@ -16,24 +16,18 @@ from prefect_chunks.loader.mapped import SavedFile
 from prefect_chunks.sources.listing import is_paths, list_inputs, paths_of
 from prefect_chunks.sources.model import Input
 from prefect_chunks.sources.splits import OPTION, by_name
-from prefect_chunks.storage.access import chooser, options_for
-from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.access import chooser, is_export, options_for
+from prefect_chunks.storage.checksums import digest, read_cache
 from prefect_chunks.storage.columns.notes import MARK
 from prefect_chunks.storage.columns.schemas import Joiner
 from prefect_chunks.storage.columns.tables import as_table, conform, with_ranges, without_hidden
 from prefect_chunks.storage.errors import NotPublishedError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder, Url, open_folder
 from prefect_chunks.storage.loading import checked_path
+from prefect_chunks.storage.names import STATE
 from prefect_chunks.storage.parts import inspect_part
 from prefect_chunks.storage.splits import choose
-from prefect_chunks.storage.versions import (
-    STAMPS,
-    STATE,
-    File,
-    is_export,
-    read_cache,
-    read_manifest,
-)
+from prefect_chunks.storage.versions import STAMPS, File, read_manifest
 
 
 @dataclass

@@ -13,7 +13,7 @@ from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.columns.schemas import read_schema
 from prefect_chunks.storage.columns.tables import typed
 from prefect_chunks.storage.errors import SourceError
-from prefect_chunks.storage.versions import STATE
+from prefect_chunks.storage.names import STATE
 
 
 def _map(path: str) -> pa.Buffer:

@@ -1,4 +1,4 @@
-"""Which place gets which storage options. Those for one protocol never reach another."""
+"""Opening a job's places, each with its own storage options. Those for one protocol reach no other."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.folder import Url
+from prefect_chunks.storage.folder import Folder, Url, open_folder
 
 _HOP = re.compile(r"(?:^|::)([a-z][a-z0-9+]*)(?=://|::)")
 _ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs", "https": "http"}
@@ -83,3 +83,17 @@ def chooser(
     """`options_for`, for any of a long list of sources."""
     one_of_each = list({_protocol(url): url for url in sources}.values())
     return lambda url: options_for(url, options, places, one_of_each)
+
+
+def is_export(output: Url) -> bool:
+    """Whether an output is one file, as opposed to a dataset's folder."""
+    return open_folder(output).url.lower().endswith((".parquet", ".jsonl", ".csv"))
+
+
+def job_folder(output: Url, options: Mapping[str, Any] | None = None) -> Folder:
+    """The folder of the job that has this output. An export's job stands beside the file."""
+    options = options_for(output, options)
+    folder = open_folder(output, options)
+    if is_export(output):
+        return open_folder(folder.url + ".chunks", options)
+    return folder

@@ -1,11 +1,13 @@
 """Checksums, and JSON documents that carry one along with the format number."""
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 import xxhash
 
 from prefect_chunks.storage.errors import DamageError, NewerFormatError
+from prefect_chunks.storage.folder import Folder
 
 FORMAT = 2
 T = TypeVar("T")
@@ -55,3 +57,10 @@ def from_checked_json(data: bytes, kind: type[T], place: str) -> T:
     except (msgspec.DecodeError, UnicodeDecodeError):
         pass
     raise DamageError(f"{place} is damaged: it does not match its checksum.")
+
+
+def read_cache(folder: Folder, name: str, kind: type[T]) -> T | None:
+    """A checksummed file that only saves time, so that losing it is harmless."""
+    with suppress(FileNotFoundError, DamageError):
+        return from_checked_json(folder.read(name), kind, folder.place(name))
+    return None

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.folder import Folder, Stat
 from prefect_chunks.storage.inventory import Inventory, ParallelMap
-from prefect_chunks.storage.job import CHECKPOINT, GENERATION, MARKER, PREVIEW, Job
+from prefect_chunks.storage.job import CHECKPOINT, GENERATION, PREVIEW, Job
 from prefect_chunks.storage.kept import KEPT, chunks_in, expired, keep
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.local import final_name
+from prefect_chunks.storage.names import LAST_RUN, MARKER, SCRATCH, STATE
 from prefect_chunks.storage.pending import DOLLARS
 from prefect_chunks.storage.versions import (
     DATA,
@@ -21,13 +22,11 @@ from prefect_chunks.storage.versions import (
     PLAN,
     RECEIPTS,
     STAMPS,
-    STATE,
     STEPS,
 )
 
-SCRATCH = "scratch"
 _UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
-_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS, DOLLARS
+_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS, DOLLARS, LAST_RUN
 _REPLACED = re.compile("|".join([*map(re.escape, _RECORDS), RECEIPTS.pattern, KEPT.pattern]))
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from prefect_chunks.storage.access import job_folder
 from prefect_chunks.storage.columns.hashes import hashes_of_rows, mixed, occurrences
 from prefect_chunks.storage.columns.notes import MARK, for_datasets
 from prefect_chunks.storage.columns.schemas import join_schemas, read_schema
@@ -22,7 +23,7 @@ from prefect_chunks.storage.folder import Folder, Url
 from prefect_chunks.storage.loading import open_dataset, temporary_folder
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.versions import Manifest, job_folder, read_manifest
+from prefect_chunks.storage.versions import Manifest, read_manifest
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import CHECKPOINT, Job
 from prefect_chunks.storage.parallel import ahead, lots_of
 from prefect_chunks.storage.parts import Inspection, Part, StoredChunk, inspect_part
-from prefect_chunks.storage.versions import DATA, STAMPS, File, read_cache
+from prefect_chunks.storage.versions import DATA, STAMPS, File
 
 ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Sequence[Any]]
 """Applies a picklable function to each item: in threads here, or on a cluster."""

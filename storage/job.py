@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from prefect_chunks.storage.access import options_for
-from prefect_chunks.storage.checksums import digest, to_checked_json
+from prefect_chunks.storage.checksums import digest, read_cache, to_checked_json
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
-from prefect_chunks.storage.lease import LEASE, Lease, hold
-from prefect_chunks.storage.names import MARKER as MARKER
-from prefect_chunks.storage.versions import STATE, History, kept_names, read_cache
+from prefect_chunks.storage.lease import Lease, hold
+from prefect_chunks.storage.names import LEASE, MARKER, STATE
+from prefect_chunks.storage.versions import History, kept_names
 
 GENERATION = "generation.json"
 _TRIAL = "trial:"

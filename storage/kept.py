@@ -116,11 +116,18 @@ def _write(folder: Folder, prefix: str, lot: list[_Unused]) -> int:
     return sum(part.sections[-1].ledger.end for part in parts)
 
 
+def _expiry(name: str, days: float) -> float:
+    return int(name.removeprefix("_results/").partition("-")[0]) + days * _DAY
+
+
+def next_expiry(job: Job, days: float) -> float | None:
+    return min((_expiry(name, days) for name in kept_files(job)), default=None)
+
+
 def expired(job: Job, days: float) -> dict[str, Stat]:
     """The files that are too old, and the oldest of those past the limit on size."""
     files = kept_files(job)
-    born = {name: int(name.removeprefix("_results/").partition("-")[0]) for name in files}
-    going = {name: files[name] for name in files if born[name] + days * _DAY <= time.time()}
+    going = {name: files[name] for name in files if _expiry(name, days) <= time.time()}
     size = sum(stat.size for name, stat in files.items() if name not in going)
     for name in reversed(files):
         if size > MOST_BYTES and name not in going and "-spare-" in name:

@@ -18,12 +18,11 @@ from pathlib import Path
 
 import msgspec
 
-from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.errors import LeaseLostError, StorageError, UsageError
 from prefect_chunks.storage.folder import Folder, Stat
-from prefect_chunks.storage.versions import fence, read_cache
-
-LEASE = "_versions/lease"
+from prefect_chunks.storage.names import LEASE
+from prefect_chunks.storage.versions import fence
 
 
 class _Claim(msgspec.Struct):

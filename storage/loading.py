@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.access import job_folder
+from prefect_chunks.storage.checksums import digest, read_cache
 from prefect_chunks.storage.columns.notes import MARK, for_datasets
 from prefect_chunks.storage.columns.tables import concat
 from prefect_chunks.storage.errors import DamageError, UsageError
@@ -22,14 +23,7 @@ from prefect_chunks.storage.partial import saved_rows
 from prefect_chunks.storage.parts import StoredChunk, inspect_part
 from prefect_chunks.storage.splits import choose
 from prefect_chunks.storage.status import find_job
-from prefect_chunks.storage.versions import (
-    STAMPS,
-    File,
-    Manifest,
-    job_folder,
-    read_cache,
-    read_manifest,
-)
+from prefect_chunks.storage.versions import STAMPS, File, Manifest, read_manifest
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict

@@ -11,11 +11,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import DamageError, NotPublishedError
 from prefect_chunks.storage.job import CHECKPOINT, PREVIEW, Job
 from prefect_chunks.storage.parts import StoredChunk, read_footer
-from prefect_chunks.storage.versions import STEPS, History, read_cache
+from prefect_chunks.storage.versions import STEPS, History
 
 _ATTEMPTS = 20
 

@@ -4,10 +4,9 @@ import re
 
 import msgspec
 
-from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import Job
-from prefect_chunks.storage.versions import read_cache
 
 DOLLARS = "_versions/dollars.json"
 WAITING = re.compile(r"_pending/[0-9a-f]{12}/waiting-[0-9a-f]+\.json")

@@ -7,15 +7,18 @@ from typing import Any
 
 import msgspec
 
+from prefect_chunks.storage.access import job_folder
+from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.cleanup import record_stamps
 from prefect_chunks.storage.errors import NotPublishedError
 from prefect_chunks.storage.folder import Url
 from prefect_chunks.storage.inventory import take_inventory
-from prefect_chunks.storage.job import CHECKPOINT, MARKER, Job
+from prefect_chunks.storage.job import CHECKPOINT, Job
 from prefect_chunks.storage.kept import chunks_in, kept_files
 from prefect_chunks.storage.lease import holder
+from prefect_chunks.storage.names import MARKER, STATE
 from prefect_chunks.storage.pending import read_dollars, waiting_for
-from prefect_chunks.storage.versions import STATE, STEPS, job_folder, read_cache
+from prefect_chunks.storage.versions import STEPS
 
 
 class _LastPlan(msgspec.Struct):

@@ -24,11 +24,10 @@ from pathlib import Path
 
 import msgspec
 
-from prefect_chunks.storage.checksums import digest, to_checked_json
+from prefect_chunks.storage.checksums import digest, read_cache, to_checked_json
 from prefect_chunks.storage.errors import StorageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder
 from prefect_chunks.storage.local import sync_folder
-from prefect_chunks.storage.versions import read_cache
 
 OURS = ".checkpoints"
 _TIME = "%Y%m%d_%H%M%S"

@@ -17,6 +17,7 @@ from prefect_chunks.storage.errors import ChunksError, DamageError, UpgradeError
 from prefect_chunks.storage.folder import Stat, Url, open_folder
 from prefect_chunks.storage.loading import open_dataset, temporary_folder
 from prefect_chunks.storage.local import final_name
+from prefect_chunks.storage.names import STATE
 from prefect_chunks.storage.parts import (
     END_OF_STREAM,
     Content,
@@ -27,7 +28,7 @@ from prefect_chunks.storage.parts import (
     write_checkpoint,
     write_part,
 )
-from prefect_chunks.storage.versions import INFO, STATE, new_data_name
+from prefect_chunks.storage.versions import INFO, new_data_name
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -11,16 +11,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.checksums import (
     FORMAT,
     digest,
     from_checked_json,
+    read_cache,
     require_known_format,
     to_checked_json,
 )
@@ -30,12 +30,11 @@ from prefect_chunks.storage.errors import (
     NotPublishedError,
     UsageError,
 )
-from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder
-from prefect_chunks.storage.names import STATE as STATE
+from prefect_chunks.storage.folder import Folder, Stat
+from prefect_chunks.storage.names import STATE
 from prefect_chunks.storage.parts import Part, Section, StoredChunk
 from prefect_chunks.storage.retention import highest
 
-T = TypeVar("T")
 INFO = "dataset_info.json"
 STAMPS = "_versions/stamps.json"
 PLAN = "_versions/plan.json"
@@ -135,20 +134,6 @@ class Manifest(msgspec.Struct):
         return [saved for chunks in self.by_step(folder) for saved in chunks]
 
 
-def is_export(output: Url) -> bool:
-    """Whether an output is one file, as opposed to a dataset's folder."""
-    return open_folder(output).url.lower().endswith((".parquet", ".jsonl", ".csv"))
-
-
-def job_folder(output: Url, options: Mapping[str, Any] | None = None) -> Folder:
-    """The folder of the job that has this output. An export's job stands beside the file."""
-    options = options_for(output, options)
-    folder = open_folder(output, options)
-    if is_export(output):
-        return open_folder(folder.url + ".chunks", options)
-    return folder
-
-
 def new_data_name(kind: str = "data/part") -> str:
     return f"{kind}-{secrets.token_hex(12)}.arrow"
 
@@ -197,13 +182,6 @@ def read_manifest(folder: Folder, version: int | None = None) -> Manifest:
         )
     name = names[max(names) if version is None else version]
     return from_checked_json(folder.read(name), Manifest, folder.place(name))
-
-
-def read_cache(folder: Folder, name: str, kind: type[T]) -> T | None:
-    """A sealed file that only saves time, so that losing it is harmless."""
-    with suppress(FileNotFoundError, DamageError):
-        return from_checked_json(folder.read(name), kind, folder.place(name))
-    return None
 
 
 def _lost_generation(folder: Folder) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.planning.history import Acceptance, StepHistory, StepRecord, is_todays
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.store import ResultStore
@@ -41,15 +42,14 @@ def accept_pending(
     pairs = [(identity, record) for identity in chosen if (record := earlier[id(identity)])]
     for identity, record in pairs:
         _require_acceptable(history, record, identity, store)
+        _require_one_kind_of_edit(history, record, identity, steps)
     for identity, record in pairs:
         own = history.accepted.setdefault(identity.fingerprint, [])
         found = [
             Acceptance(record.fingerprint, record.keying),
             *history.accepted.get(record.fingerprint, []),
         ]
-        own += [
-            new for old in found if (new := _as_of_now(old, record, identity, store)) not in own
-        ]
+        own += [new for old in found if (new := _as_of_now(old, record, identity)) not in own]
     return chosen
 
 
@@ -97,18 +97,32 @@ def _require_acceptable(
         )
 
 
-def _as_of_now(
-    old: Acceptance, record: StepRecord, identity: Identity, store: ResultStore
-) -> Acceptance:
-    """`old`, with the files that have changed since `record` taken as they are now."""
-    then = {
-        n: d
-        for s in reversed(store.everything(old.fingerprint))
-        for n, d in s.section.reads.items()
-    }
-    then |= record.reads if old.fingerprint == record.fingerprint else {}
-    then |= {name: digests[0] for name, digests in old.reads.items()}
-    reads = {name: (then[name], identity.digest_of(name)) for name in identity.changed(then)}
+def _require_one_kind_of_edit(
+    history: StepHistory, record: StepRecord, identity: Identity, steps: Sequence[Identity]
+) -> None:
+    """Who accepts a fix of the code may have forgotten an edited prompt, unless a run has named both."""
+    changed = identity.changed(identity.counted(record.reads))
+    files = [describe(name) for name in changed if not name.endswith(".py")]
+    was_told = any(is_todays(latest, identity) for latest in history.of(identity, steps)[:1])
+    if files and record.fingerprint != identity.fingerprint and not was_told:
+        reads = {name: identity.digest_of(name) for name in record.reads}
+        history.note(identity, record.generation, "", reads, finished=False)
+        raise UsageError(
+            f"Since the results of {identity.step.name} were made, its code has changed and so has "
+            f"{files[0]}. No call was made. If they are good in spite of both, accept again. If not, "
+            "run again to compute the step."
+        )
+
+
+def _as_of_now(old: Acceptance, record: StepRecord, identity: Identity) -> Acceptance:
+    """The results that `record` had through `old`, with what it read taken as that is now."""
+    now = identity.digest_of
+    reads = {name: (record.reads[name], now(name)) for name in identity.changed(record.reads)}
+    for name, (made, accepted) in old.reads.items():
+        if name not in record.reads:
+            reads[name] = made, accepted
+        elif record.reads[name] == accepted:
+            reads[name] = made, now(name)
     return Acceptance(old.fingerprint, old.keying, reads)
 
 

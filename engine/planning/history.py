@@ -12,10 +12,10 @@ import numpy as np
 
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.steps.keys import Keying
-from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.parts import Section
-from prefect_chunks.storage.versions import STEPS, read_cache
+from prefect_chunks.storage.versions import STEPS
 
 _MOST_RECORDS = 200
 

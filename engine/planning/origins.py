@@ -18,11 +18,12 @@ from prefect_chunks.engine.planning.chunks import Pieces
 from prefect_chunks.engine.planning.source import Source
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Input, Piece
+from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.columns.hashes import hashes_of_bytes, mixed, occurrences
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead, lots_of
-from prefect_chunks.storage.versions import DATA, Manifest, read_cache
+from prefect_chunks.storage.versions import DATA, Manifest
 
 _BYTES_A_LOT, _PIECES_A_LOT, _BYTES_AT_ONCE = 16 << 20, 200, 512 << 20
 

@@ -20,12 +20,12 @@ from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.checksums import to_checked_json
+from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.versions import DIGESTS, PLAN, read_cache
+from prefect_chunks.storage.versions import DIGESTS, PLAN
 
 Known = dict[str, tuple[str, str]]
 
@@ -35,6 +35,7 @@ class Plan:
         self, spec: JobSpec, job: Job, inputs: Sequence[Input], generation: str, executor: Executor
     ) -> None:
         self.spec, self.job, self.generation, self._executor = spec, job, generation, executor
+        self.inputs = inputs
         folder, files = job.folder, job.files
         self.last = (read_cache(folder, PLAN, PlanCache) if PLAN in files else None) or PlanCache()
         """What the last run left."""
@@ -60,7 +61,7 @@ class Plan:
         self._complete_history()
 
     def _complete_history(self) -> None:
-        """Add what no run wrote down: a job in format 1, and the reads of a run that was killed."""
+        """Add what no run wrote down: a job in format 1, and the reads of a run that did not end."""
         records = self.history.records
         if not records and (fingerprint := format_1.latest_fingerprint(self.job)):
             records.append(
@@ -68,12 +69,15 @@ class Plan:
             )
         for step in self.steps:
             for record in self.history.of(step, self.steps)[:1]:
-                if not record.finished and record.fingerprint == step.fingerprint:
-                    token = f"-{record.run}-"
-                    own = (s for s in self.store.chunks(step.fingerprint) if token in s.name)
-                    record.reads = {
-                        k: v for s in own for k, v in s.section.reads.items()
-                    } | record.reads
+                for saved in self.store.recent(record.fingerprint) if record.run else ():
+                    if f"-{record.run}-" in saved.name:
+                        record.reads = saved.section.reads | record.reads
+
+    def reads_now(self, step: Identity) -> dict[str, str]:
+        """The present state of all that any stored result of the step's code has read."""
+        stored = self.store.everything(step.fingerprint)
+        names = {name for saved in stored for name in step.counted(saved.section.reads)}
+        return {name: step.digest_of(name) for name in sorted(names)}
 
     @property
     def needs_upgrade(self) -> bool:

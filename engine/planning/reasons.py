@@ -13,6 +13,10 @@ from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.wording import counted
 
 _MOST_NAMED = 8
+NOTHING_TO_ACCEPT = (
+    "accept has no effect, because no step that it could mean has changed since its last run. "
+    "The results of a trial are never accepted."
+)
 
 
 def shortened(reasons: list[str]) -> list[str]:
@@ -41,6 +45,8 @@ def of_input(plan: Plan) -> list[str]:
 
 def unexplained(plan: Plan, step: StepPlan) -> str:
     """The likeliest reason for work, where nothing is known to have changed."""
+    if plan.generation != plan.job.history.generation:
+        return "a refresh was asked for"
     if plan.job.unfinished:
         return "the last run did not finish, or was a trial"
     if not (head := plan.job.history.head):
@@ -56,7 +62,7 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
             "its input changed, and it counts as reading every column (input_columns names fewer)"
         )
     if step.identity.position:
-        return "its input changed"
+        return "its input changed" if step.calls else "the step before it was stored anew"
     return "the input, a file that a row names, or the way it is cut or stored changed"
 
 
@@ -115,6 +121,11 @@ def notices(plan: Plan, step_plan: StepPlan, reasons: list[str]) -> Iterator[str
                 "to keep them."
             )
             yield why + advice if record.is_laid_out_as(step) else why
+    if step_plan.accepted:
+        earlier = (r for r in plan.history.of(step, plan.steps) if not is_todays(r, step))
+        edits = next((_edits(r, step) for r in earlier if r.keying.format > 1), [])
+        since = f", although {'; '.join(shortened(edits))}" if edits else ""
+        yield f"Keeping {counted(step_plan.accepted, 'earlier result')}{since}, as accepted."
     if calls and repeats_rows:
         yield (
             "Rows that were computed before are computed again, because results are stored by batch "

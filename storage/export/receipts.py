@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 import xxhash
 
-from prefect_chunks.storage.checksums import digest, to_checked_json
+from prefect_chunks.storage.checksums import digest, read_cache, to_checked_json
 from prefect_chunks.storage.folder import Folder, Stat
-from prefect_chunks.storage.versions import RECEIPTS, read_cache
+from prefect_chunks.storage.versions import RECEIPTS
 
 
 class Receipt(msgspec.Struct):

@@ -63,9 +63,5 @@ def test_the_demo_needs_no_server_is_quiet_and_calls_only_the_step_that_changed(
     assert called == [["functions", "branches", "summary", "summary"], ["summary", "summary"]]
     assert "map_direct" in first.stderr
     said = (first.stderr + second.stderr).splitlines()
-    # On a busy machine the temporary server logs that its database is locked, and tries again.
-    logged = [
-        line for line in said if re.match(r"[\d:.]+ \| ", line) and "| prefect.server" not in line
-    ]
-    others = [line for line in logged if "| INFO " not in line]
+    others = [line for line in said if "| INFO " not in line and not line.startswith("See ")]
     assert ["summary: About to repeat" in line for line in others] == [True] * 3

@@ -7,13 +7,13 @@ from fsspec.implementations.memory import MemoryFileSystem
 from jobs import numbered, write_jsonl
 
 from prefect_chunks import Loader, map_direct, plan
-from prefect_chunks.storage.access import options_for
+from prefect_chunks.storage.access import job_folder, options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.export import export
 from prefect_chunks.storage.folder import Folder, open_folder
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.s3 import S3Folder
-from prefect_chunks.storage.versions import job_folder, read_manifest
+from prefect_chunks.storage.versions import read_manifest
 
 AWS = {"key": "id", "secret": "aws-secret", "token": "aws-session"}
 TOKEN = {"token": "a-token"}

@@ -10,7 +10,8 @@ from proxy import proxy
 from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.errors import LeaseLostError, StorageError
 from prefect_chunks.storage.folder import open_folder
-from prefect_chunks.storage.lease import LEASE, hold, holder
+from prefect_chunks.storage.lease import hold, holder
+from prefect_chunks.storage.names import LEASE
 
 DAY = 86_400
 
