@@ -1,17 +1,16 @@
 """The function of a `chat` step. It returns the reply as the model wrote it."""
 
 import asyncio
+import gc
 import json
 from collections.abc import Iterator, Mapping
-from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
 from prefect_chunks.engine.execution.diagnosis import FinalError
-from prefect_chunks.engine.execution.loop import event_loop
 from prefect_chunks.engine.execution.spending import spend
 from prefect_chunks.engine.steps.service import Outstanding, Service
 from prefect_chunks.llm.batches import Batches
@@ -20,7 +19,7 @@ from prefect_chunks.llm.request import Request, digest_of
 from prefect_chunks.llm.unused import Unused
 from prefect_chunks.storage.errors import ChunksError, StorageError, UsageError
 
-_CLOSING_SECONDS = 2.0
+_OBJECTS_A_COLLECTION = 50_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,18 +50,12 @@ class Chat(Service):
             yield replace(self, request=request, unused=unused)
             return
         provider = request.provider
-        # Whatever is wrong with the set-up shows here, before a request and not after its reply.
-        _ = provider.sdk, request.sent_parameters, request.prices.are_known
-        try:
+        with _collecting_seldom(), closing(provider):
+            # Whatever is wrong with the set-up shows here, before a request and not after its reply.
+            _ = provider.sdk, request.sent_parameters, request.prices.are_known
             unused.revive(request, outstanding)
             batches.run(submit=self.batch)
             yield replace(self, request=request, unused=unused, failed=batches.errors)
-        finally:
-            if "client" in vars(provider):
-                provider.client.close()
-            if "live" in vars(provider):
-                closing = asyncio.run_coroutine_threadsafe(provider.live.close(), event_loop())
-                futures.wait([closing], _CLOSING_SECONDS)
 
     async def __call__(self, value: Any) -> Json:
         request, messages, unused = self.request, digest_of(value), self.unused
@@ -100,3 +93,21 @@ class Chat(Service):
                 f"{provider.address} did not answer as {provider.name}'s API does. Check base_url. "
                 f"It sent {received[:200]!r}."
             ) from None
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Have the garbage collector wait for more new objects.
+
+    At its usual pace, the requests in flight live through so many collections that they set off full
+    ones, which take a quarter of the run's time.
+    """
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _OBJECTS_A_COLLECTION:  # The user has chosen, or another run is doing this.
+        yield
+        return
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(usual)

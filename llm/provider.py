@@ -1,7 +1,9 @@
 """What `chat` needs from a provider's API, in words that are the same for all."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent import futures
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -9,10 +11,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import msgspec
 from pydantic import BaseModel
 
+from prefect_chunks.engine.execution.loop import event_loop
 from prefect_chunks.storage.errors import UsageError
 
 Json = dict[str, Any]
 _BATCH_RETRIES = 5  # Of the SDK, for requests that are safe to repeat.
+_CLOSING_SECONDS = 2.0
 
 
 class Reply(msgspec.Struct):
@@ -101,6 +105,13 @@ class Provider(ABC):
     def once(self) -> Any:
         """For creating a batch. No SDK sends an idempotency key, so a retry could buy it twice."""
         return self.client.with_options(max_retries=0)
+
+    def close(self) -> None:
+        if "client" in vars(self):
+            self.client.close()
+        if "live" in vars(self):
+            closing = asyncio.run_coroutine_threadsafe(self.live.close(), event_loop())
+            futures.wait([closing], _CLOSING_SECONDS)
 
     @abstractmethod
     def format_of(self, model: type[BaseModel], parameters: Json) -> Json:

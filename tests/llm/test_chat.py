@@ -1,6 +1,7 @@
 """`chat` with the real SDKs against the stand-in."""
 
 import enum
+import gc
 import json
 import logging
 import sys
@@ -263,3 +264,11 @@ def test_a_local_server_needs_no_key_and_worker_processes_can_ask(provider, out,
 def test_an_argument_that_cannot_work_is_refused_where_it_is_written(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         chat("m", **options)
+
+
+def test_the_garbage_collector_waits_longer_only_while_requests_are_made(provider, out):
+    usual, seen = gc.get_threshold(), []
+    provider.answer = lambda body: seen.append(gc.get_threshold()[0]) or Failed(400)
+    with pytest.raises(RunFailedError):
+        map_direct(rows("a"), chat("m"), out)
+    assert (seen, gc.get_threshold()) == ([50_000], usual)
