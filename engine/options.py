@@ -51,7 +51,9 @@ class Options:
     )
     gpus: int | None = _option(None, "Show each worker one of this many GPUs, in turn.", 1)
     concurrency: int | None = _option(None, "Calls in flight, for work that waits on a service.", 1)
-    retries: int = _option(0, "How many times to repeat a failed call.", 0)
+    retries: int | None = _option(
+        None, "Repeats of a failed call. If not set, 0, or 5 for chat.", 0
+    )
     timeout: float | None = _option(None, "Seconds after which an async call is given up.", 1e-6)
     rate_limit: str | None = _option(None, "The most calls for the whole run, such as 600/minute.")
     max_errors: int = _option(0, "Failed calls to set aside before the run fails.", 0)

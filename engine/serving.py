@@ -52,7 +52,7 @@ class _Outstanding:
         self._state, self._plan, self._step = state, state.plan, state.steps[-1]
         self._config, self._lease, self.log = config, lease, log
         self._identity, self._has_saved = self._step.plan.identity, False
-        self.retries = self._identity.step.options.retries
+        self.retries = self._identity.step.retries
         self.notes = notes_folder(self._plan.job.folder, config.fingerprint)
         self._count_dollars()
 

@@ -87,7 +87,7 @@ class ClusterExecutor:
         width = max(1, min(wanted, *bounds))
         shares = [rate and (rate[0] // width or rate[0], rate[1]) for rate in rates]
         limits = Limits(
-            concurrency and concurrency // width, options.retries, options.timeout, *shares
+            concurrency and concurrency // width, step.retries, options.timeout, *shares
         )
         tried = []
 

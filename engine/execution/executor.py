@@ -150,7 +150,7 @@ class LocalExecutor:
         options, concurrency = work.step.options, work.step.concurrency
         rates = parse_rate(self._spec.options.rate_limit), parse_rate(options.rate_limit)
         shares = (share(concurrency, width, number) for number in range(width))
-        limits = (Limits(own, options.retries, options.timeout, *rates) for own in shares)
+        limits = (Limits(own, work.step.retries, options.timeout, *rates) for own in shares)
         pool.start_step([(step, work.config, own) for own in limits], bool(concurrency))
 
     def _started_processes(self, work: Workload, width: int) -> bool:
@@ -209,7 +209,7 @@ class _Dispatch:
 
     def _do(self, task: ChunkTask, placed: Callable[[], None]) -> Outcome:
         """Of several chunks on a worker that died, each is tried alone to find the one at fault."""
-        started, retries, alone = time.time(), self._step.options.retries, False
+        started, retries, alone = time.time(), self._step.retries, False
         while True:
             try:
                 outcome: Outcome = self._pool.run(Worker.do_chunk, task, alone=alone, placed=placed)

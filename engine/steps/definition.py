@@ -80,6 +80,10 @@ class Step:
         return {name: value for f in self.functions for name, value in f.kwargs.items()}
 
     @property
+    def retries(self) -> int:
+        return self.options.retries or 0
+
+    @property
     def concurrency(self) -> int | None:
         waits = any(function.waits for function in self.functions)
         return self.options.concurrency or (ASYNC_CONCURRENCY if waits else None)
