@@ -63,13 +63,13 @@ def chat(
         )
     if refused := [name for name in options if name in _REFUSED]:
         raise UsageError(f"chat takes no {refused[0]}: {_REFUSED[refused[0]]}.")
+    options = {name: value for name, value in options.items() if value is not None}
     own = {name: options.pop(name) for name in _OF_STEP if name in options}
     settings = {to: value for name, to in _OF_CLIENT.items() if (value := options.pop(name, None))}
     if hasattr(settings.get("api_key"), "get_secret_value"):
         settings["api_key"] = settings["api_key"].get_secret_value()
-    kind, extra = _PROVIDERS[provider], options.pop("extra_body", None) or {}
-    given = {name: value for name, value in options.items() if value is not None}
-    parameters = {**kind.required, **given, **extra, "model": os.fspath(model)}
+    kind, extra = _PROVIDERS[provider], options.pop("extra_body", {})
+    parameters = {**kind.required, **options, **extra, "model": os.fspath(model)}
     if isinstance(response_format, Mapping):
         parameters["response_format"], response_format = dict(response_format), None
     elif response_format and not (

@@ -8,11 +8,12 @@ import sys
 
 import pyarrow as pa
 import pytest
-from jobs import files, run, script
+from jobs import files, run, script, write_jsonl
 from provider import Failed, Said, text_of
 from pydantic import BaseModel, field_validator
 
 from prefect_chunks import chat, map_direct, plan, redo, step
+from prefect_chunks.cli import main
 from prefect_chunks.storage.errors import RunFailedError, UsageError
 
 MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-haiku-4-5"}
@@ -272,3 +273,22 @@ def test_the_garbage_collector_waits_longer_only_while_requests_are_made(provide
     with pytest.raises(RunFailedError):
         map_direct(rows("a"), chat("m"), out)
     assert (seen, gc.get_threshold()) == ([50_000], usual)
+
+
+@either_way
+@pytest.mark.parametrize(("retries", "attempts"), [(0, 1), (None, 6)])
+def test_the_jobs_retries_hold_also_when_they_are_0(provider, out, batch, retries, attempts):
+    provider.answer = lambda body: Failed(500)
+    with pytest.raises(RunFailedError):
+        map_direct(rows("a"), chat("m", batch=batch), out, retries=retries)
+    assert len(provider.asked()) == attempts
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_the_flow_and_the_command_tell_no_retries_from_unset(provider, out, tmp_path):
+    provider.answer = lambda body: Failed(500)
+    source = write_jsonl(tmp_path / "rows.jsonl", rows("a"))
+    script(tmp_path / "asks.py", "from prefect_chunks import chat\nask = chat('m')")
+    for flags, attempts in (([], 6), (["--retries", "0"], 1)):
+        assert main(["run", source, f"{tmp_path}/asks.py:ask", out, *flags]) == 1
+        assert len(provider.asked()) == attempts
