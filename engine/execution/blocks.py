@@ -87,6 +87,8 @@ class Block:
     def encoded(self) -> list[bytes]:
         """For each call, all that its function can tell apart, as bytes."""
         keying, values = self.keying, self.values
+        if keying.outputs:
+            values = [list(row.values()) for row in values]
         if keying.batch_size and not self._takes_dicts:
             values = [Columns(table, str).key() for table in values]
         fields = self.rows.fields(keying.columns)

@@ -64,7 +64,9 @@ class Reused:
             calls, at = results.ledger.calls, results.positions
             calls["key"], calls["origin"] = self._keys[at], self._origins[at]
             calls["inputs"] = self._inputs[at]
-            if hit.keying != self._config.keying:
+            if hit.keying.outputs and self._config.keying.outputs:
+                results = _renamed(results, self._config.keying.outputs)
+            elif hit.keying != self._config.keying:
                 results = self._for_todays_columns(results)
             table = with_natural_types(results.table) if self._config.is_last else results.table
             confirmed.append(replace(results, table=table))
@@ -102,6 +104,12 @@ class Reused:
         shape_of_row = 2 * ledger.shape_of_row + np.repeat(regrouped, counts)
         changed = replace(results, ledger=replace(ledger, shapes=shapes, shape_of_row=shape_of_row))
         return changed.select(np.arange(len(counts)))
+
+
+def _renamed(results: Results, names: tuple[str, ...]) -> Results:
+    shapes = [shape._replace(columns=names) for shape in results.ledger.shapes]
+    table = results.table.rename_columns(list(names))
+    return replace(results, ledger=replace(results.ledger, shapes=shapes), table=table)
 
 
 def _are_equal(stored: Any, given: Any) -> bool:

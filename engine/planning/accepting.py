@@ -19,7 +19,8 @@ def accept_pending(
     """
     asked, history.accepting = set(history.accepting), []
     for identity in steps:
-        _follow_columns(history, identity, steps)
+        if not identity.step.service:  # Another column of messages is another request.
+            _follow_columns(history, identity, steps)
     if not asked:
         return []
     names = [identity.step.name for identity in steps]

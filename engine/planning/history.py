@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.services import Numbers
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.checksums import to_checked_json
 from prefect_chunks.storage.job import Job
@@ -78,6 +79,7 @@ class StepHistory(msgspec.Struct):
     run: str = ""
     """For `load(partial=True)`: the fingerprint whose chunks are the output, and the latest run that
     had work to do, as in its checkpoints' names."""
+    services: Numbers = {}
 
     @classmethod
     def read(cls, job: Job) -> "StepHistory":

@@ -72,7 +72,7 @@ def identify(
             "batched": options.batched,
             "batch_size": keying.batch_size,
             "batch_format": options.batch_format,
-            "input_columns": options.input_columns,
+            "input_columns": [] if step.service else options.input_columns,
             "with_indices": options.with_indices,
             "depends_on": sorted(scope.declared),
         }
@@ -81,7 +81,7 @@ def identify(
         values = identity.code_version, code.arguments_version, list(settings.values()), generation
         identity.fingerprint = digest(values)
         identities.append(identity)
-    _tell_apart(identities)
+    _tell_apart([identity for identity in identities if not identity.step.service])
     return identities
 
 

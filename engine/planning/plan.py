@@ -13,6 +13,7 @@ from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
 from prefect_chunks.engine.planning.origins import Origins
+from prefect_chunks.engine.planning.services import number_services
 from prefect_chunks.engine.planning.source import PlanCache, cut_source
 from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
 from prefect_chunks.engine.planning.store import ResultStore
@@ -44,6 +45,7 @@ class Plan:
         self._started_generation = job.generation()
 
         self.steps = identify(spec, inputs, generation, self.known)
+        number_services(self.steps, self.history.services)
         self.source = cut_source(
             inputs,
             spec.options.chunk_size,

@@ -73,6 +73,7 @@ def find_stored(
     """A plan with the chunks that need no work. `form` is what else shapes a stored chunk."""
     indices = first_indices(chunks)
     keying, seen, keys = identity.keying, Counter[str](), []
+    form = (form, keying.outputs) if keying.outputs else form
     for chunk, index in zip(chunks, indices, strict=True):
         batches = [rows for _, rows in chunk.runs] if keying.batch_size else []
         content = digest(chunk.content, batches, index if keying.with_indices else 0)

@@ -15,9 +15,13 @@ class Keying(msgspec.Struct, frozen=True):
     batch_format: str = "dict"
     with_indices: bool = False
     format: int = FORMAT
+    outputs: tuple[str, ...] = ()
+    """The columns that a service returns. Its keys and results go by position, not by name."""
 
     @classmethod
     def of(cls, step: Step) -> "Keying":
         options = step.options
         size = options.batch_size if options.batched and not options.independent else 0
-        return cls(columns_read(step), size, options.batch_format, options.with_indices)
+        outputs = step.service.outputs if step.service else ()
+        how = size, options.batch_format, options.with_indices
+        return cls(columns_read(step), *how, outputs=outputs)

@@ -47,6 +47,11 @@ class Outstanding(Protocol):
 class Service(ABC):
     """Results depend on `__fingerprint__` and the row alone, not on what the client reads."""
 
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[str, ...]:
+        """The columns that every call returns, in order. Results are reused under other names."""
+
     @abstractmethod
     def __fingerprint__(self) -> Any: ...
 
