@@ -30,6 +30,10 @@ class Chat(Service):
     failed: Mapping[str, str] = field(default_factory=dict)
     """By the digest of its messages, why a request has no reply from this run's batches."""
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.request.outputs
+
     def __fingerprint__(self) -> str:
         return self.request.fingerprint
 

@@ -46,7 +46,7 @@ class Request:
         """It takes the schema from pydantic and not from the SDK, so that an upgrade costs nothing."""
         model = self.response_format
         schema = json.dumps(model.model_json_schema()) if model else None  # Fields' order matters.
-        return digest(self.kind.name, redact(self.address), self.parameters, schema, self.output)
+        return digest(self.kind.name, redact(self.address), self.parameters, schema)
 
     @cached_property
     def provider(self) -> Provider:
@@ -82,9 +82,13 @@ class Request:
             )
         return self.provider.body(self.sent_parameters, _without_nulls(messages))
 
+    @property
+    def outputs(self) -> tuple[str, str]:
+        return self.output, f"{self.output}_usage"
+
     def row(self, reply: Reply) -> Json:
         usage = {name: reply.usage.get(name) for name in ("input_tokens", "output_tokens")}
-        return {self.output: reply.text, f"{self.output}_usage": usage}
+        return dict(zip(self.outputs, (reply.text, usage), strict=True))
 
     def fault(self, reply: Reply) -> InvalidReplyError | None:
         """Why to ask again. A bug in a validator is no reason: the parsing step reports that."""
