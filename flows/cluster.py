@@ -15,6 +15,7 @@ from prefect_chunks.engine.execution.serialization import UnsendableError, send
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.options import parse_rate
 from prefect_chunks.engine.spec import JobSpec
+from prefect_chunks.engine.state import may_spend
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.redact import redact
@@ -83,8 +84,10 @@ class ClusterExecutor:
             concurrency or work.chunks,
             *(int(rate[0]) for rate in rates if rate),
         ]
+        # Chunks cannot count together, so each of several would spend all that is left.
+        is_capped = self._spec.options.budget is not None and may_spend(step, work.fingerprint)
         wanted = options.workers or options.gpus or self.workers
-        width = max(1, min(wanted, *bounds))
+        width = 1 if is_capped else max(1, min(wanted, *bounds))
         shares = [rate and (rate[0] // width or rate[0], rate[1]) for rate in rates]
         limits = Limits(
             concurrency and concurrency // width, step.retries, options.timeout, *shares
@@ -104,7 +107,8 @@ class ClusterExecutor:
                     f"({redact(str(error), work.config.secrets)}). It made no call. Install your project "
                     "on the workers, or use a class that builds clients in __init__."
                 ) from None
-            most = width if concurrency or any(rates) or options.workers else 2 * width
+            is_exact = is_capped or concurrency or any(rates) or options.workers
+            most = width if is_exact else 2 * width
             yield Slots(
                 lambda running, _: running < most,
                 lambda task, errors: partial(tried[-1].do, task, errors),
