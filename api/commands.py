@@ -330,3 +330,4 @@ def clean(arguments: Namespace) -> None:
             if not arguments.results:
                 keep_results_of(job, unused, garbage.spent, job.folder.each)
             remove(job, lease, unused, pending)
+            job.folder.remove_empty(answers)

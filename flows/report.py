@@ -19,6 +19,7 @@ from prefect_chunks.flows.timeline import timeline
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.pending import waiting_for
 
 _MOST_CHANGES = 30
 _ERROR_END, _LONGEST_LINE = 40, 10_000
@@ -75,7 +76,7 @@ class _Report:
 
     def markdown(self) -> str:
         sections: list[Callable[[], list[str]]] = [self._output, self._rows, self._counts]
-        sections += [self._changes, self._error, self._set_aside]
+        sections += [self._changes, self._error, self._pending, self._set_aside]
         if self.spec.options.limit:  # Its rows are what a trial is run for.
             sections += [self._sample, self._schema, self._timelines]
         else:
@@ -136,6 +137,15 @@ class _Report:
         if any(step.problems() for step in self.state.steps):
             parts.append("Each failed chunk has its own error in the log of its task run.")
         return parts
+
+    def _pending(self) -> list[str]:
+        if not (self.error and self.state.plan and any(s.service for s in self.spec.steps)):
+            return []
+        self.state.plan.job.list_again()
+        if not (waiting := waiting_for(self.state.plan.job)):
+            return []
+        advice = "These go on at the provider, which charges for them. The next run collects them."
+        return ["### Pending batches", advice, self.quote.block("\n".join(waiting))]
 
     def _timelines(self) -> list[str]:
         parts = []

@@ -1,7 +1,8 @@
 """What a job remembers of its steps: the code that has run, what was accepted, and what to redo.
 
 No stored result depends on this record. Without it a run cannot say what changed, calls again for
-accepted results that it has not copied yet, and forgets a `redo` that it has not carried out.
+accepted results that it has not copied yet, forgets a `redo` that it has not carried out, and numbers
+a service's steps in their order.
 """
 
 from collections.abc import Sequence
