@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -292,3 +293,26 @@ def test_the_flow_and_the_command_tell_no_retries_from_unset(provider, out, tmp_
     for flags, attempts in (([], 6), (["--retries", "0"], 1)):
         assert main(["run", source, f"{tmp_path}/asks.py:ask", out, *flags]) == 1
         assert len(provider.asked()) == attempts
+
+
+@either_way
+def test_only_clean_results_removes_invalid_replies_and_it_spares_the_rest(provider, out, batch):
+    def grade(least):
+        ask = chat("m", response_format=graded(least), retries=0, batch=batch)
+        return map_direct(rows("159"), ask, out, max_errors=1)
+
+    def notes():
+        return sorted(path.name.partition("-")[0] for path in Path(out).glob("_pending/*/*"))
+
+    provider.answer = scores
+    grade(3)
+    provider.intercept = lambda event: Failed(401) if event == "before poll" else None
+    with pytest.raises(RunFailedError, match="stay pending"):
+        map_direct(rows("7"), chat("other", batch=True), out, force=True)
+    provider.intercept = lambda event: None
+    for flags in ([], ["--unpublished"], ["--results", "--dry-run"]):
+        assert (main(["clean", out, *flags]), notes()) == (0, ["unused", "waiting"])
+    assert (main(["clean", out, "--results"]), notes()) == (0, ["waiting"])
+    assert len(list(Path(out, "_pending").iterdir())) == 1
+    provider.asked()
+    assert (grade(0).rows, provider.asked()) == (3, ["1"])
