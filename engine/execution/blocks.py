@@ -15,6 +15,7 @@ from prefect_chunks.engine.execution.rows import Rows
 from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.steps.arguments import media_features
 from prefect_chunks.engine.steps.keys import Keying
+from prefect_chunks.engine.steps.service import plain
 from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.sources.records import Columns, Malformed
 from prefect_chunks.storage.columns.narrow import widened_table
@@ -88,7 +89,7 @@ class Block:
         """For each call, all that its function can tell apart, as bytes."""
         keying, values = self.keying, self.values
         if keying.outputs:
-            values = [list(row.values()) for row in values]
+            values = [plain([*row.values()]) for row in values]
         if keying.batch_size and not self._takes_dicts:
             values = [Columns(table, str).key() for table in values]
         fields = self.rows.fields(keying.columns)

@@ -14,7 +14,9 @@ from prefect_chunks.storage.ledger import Failure
 from prefect_chunks.storage.redact import environment_secrets, redact
 
 _PLUMBING = ("prefect_chunks.", "asyncio.", "concurrent.futures.")
-REFUSED = "The provider would refuse every call. Check the key, the model's name and the balance."
+REFUSED = (
+    "The provider would refuse every call. Check the key, the address, the model and the balance."
+)
 Where = Sequence[tuple[Block, int]]
 """The input rows of one call: each one's block, and its index there."""
 

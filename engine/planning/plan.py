@@ -13,7 +13,7 @@ from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
 from prefect_chunks.engine.planning.origins import Origins
-from prefect_chunks.engine.planning.services import number_services
+from prefect_chunks.engine.planning.services import cost_today, number_services
 from prefect_chunks.engine.planning.source import PlanCache, cut_source
 from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
 from prefect_chunks.engine.planning.store import ResultStore
@@ -122,7 +122,8 @@ class Plan:
         earlier = (self.store.recent(r.fingerprint) for r in self.history.of(step, self.steps))
         for chunks in chain([self.store.everything(step.fingerprint)], earlier):
             if calls := sum(saved.section.calls for saved in chunks):
-                return sum(saved.section.cost for saved in chunks) / calls
+                today = cost_today(service, chunks) if (service := step.step.service) else None
+                return today or sum(saved.section.cost for saved in chunks) / calls
         return None
 
     def _readable(self, chunk: Chunk) -> Chunk:

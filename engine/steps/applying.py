@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prefect_chunks.engine.execution.diagnosis import FinalError
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.steps.arguments import Decoders, batch_of_table, decoded
 from prefect_chunks.engine.steps.definition import Function
@@ -49,7 +50,9 @@ class Application:
         try:
             arguments = [argument[name] for name in names] if names else [argument]
         except KeyError as error:
-            raise KeyError(f"input_columns names {error}, which this input lacks") from None
+            raise FinalError(
+                f"The step takes the column {error}, which this input lacks."
+            ) from None
         return [*arguments, index] if self.options.with_indices else arguments
 
     async def to_row(self, row: Row, index: int, decoders: Decoders, at: int = 0) -> Returned:

@@ -44,8 +44,18 @@ class Outstanding(Protocol):
     def over_budget(self) -> Exception: ...
 
 
+def plain(value: Any) -> Any:
+    """Without the nulls and the order of keys that an Arrow column takes from its other rows."""
+    if isinstance(value, dict):
+        return {key: plain(value[key]) for key in sorted(value, key=str) if value[key] is not None}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
 class Service(ABC):
-    """Results depend on `__fingerprint__` and the row alone, not on what the client reads."""
+    """Results depend on `__fingerprint__` and the row alone, not on what the client reads.
+
+    Of the row, only its `plain` form counts.
+    """
 
     @property
     @abstractmethod
@@ -61,6 +71,10 @@ class Service(ABC):
     @abstractmethod
     def require_price(self) -> None:
         """Raise `UsageError` if a call's cost would be unknown."""
+
+    @abstractmethod
+    def cost_like(self, results: Sequence[Sequence[Any]]) -> float | None:
+        """The mean cost today of calls like these, each given as the values of its `outputs`."""
 
     @abstractmethod
     def session(self, outstanding: Outstanding) -> AbstractContextManager["Service"]:
