@@ -1,12 +1,13 @@
 """Anthropic's messages and message batches."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 from pydantic import BaseModel
 
-from prefect_chunks.llm.provider import Batch, BatchState, Json, Provider, Refusal, Reply
+from prefect_chunks.llm.provider import CUT_OFF, Batch, BatchState, Json, Provider, Refusal, Reply
+from prefect_chunks.storage.errors import UsageError
 
 _STATUS = {
     "invalid_request_error": 400,
@@ -26,6 +27,11 @@ class Anthropic(Provider):
     most_requests, most_bytes = 100_000, 250_000_000
 
     def format_of(self, model: type[BaseModel], parameters: Json) -> Json:
+        if _has_free_keys(model.model_json_schema()):  # The SDK would ask for an empty object.
+            raise UsageError(
+                f"{model.__name__} has a dict, which Anthropic's replies would always leave empty, so "
+                "chat sent nothing. Use a model with named fields, or a list of keys and values."
+            )
         schema = {"type": "json_schema", "schema": self.sdk.transform_schema(model)}
         return {"output_config": {**parameters.get("output_config", {}), "format": schema}}
 
@@ -45,7 +51,7 @@ class Anthropic(Provider):
         if reason == "refusal":
             reply.problem = "The model refused."
         elif reason == "max_tokens":
-            reply.problem = "The reply was cut off at the token limit. Raise max_tokens."
+            reply.problem = CUT_OFF
         elif reason not in ("end_turn", "stop_sequence"):
             reply.problem = f"The model gave no whole text (stop_reason is {reason!r})."
         if counted := body.get("usage"):
@@ -108,3 +114,10 @@ class Anthropic(Provider):
 
     def discard(self, batch: Batch) -> None:
         """The requests were in the body, so nothing was uploaded."""
+
+
+def _has_free_keys(schema: Any) -> bool:
+    if isinstance(schema, dict):
+        is_free = schema.get("type") == "object" and "properties" not in schema
+        return is_free or _has_free_keys(list(schema.values()))
+    return isinstance(schema, list) and any(map(_has_free_keys, schema))

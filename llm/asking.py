@@ -3,9 +3,10 @@
 import asyncio
 import gc
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -44,6 +45,14 @@ class Chat(Service):
                 "is not known. Nothing was run. Give chat prices=(input, output), in dollars a "
                 "million tokens."
             )
+
+    def cost_like(self, results: Sequence[Sequence[Any]]) -> float | None:
+        prices, costs = replace(self.request).prices, []
+        for result in results:
+            match result:  # A step that was no chat before has other results.
+                case _, {"input_tokens": int(), "output_tokens": int()} as usage:
+                    costs.append(prices.of(usage, self.batch))
+        return fmean(costs) if costs else None
 
     @contextmanager
     def session(self, outstanding: Outstanding) -> Iterator["Chat"]:

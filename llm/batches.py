@@ -23,6 +23,7 @@ from prefect_chunks.storage.redact import redact
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
 LISTING_SECONDS = 60.0  # How long a provider may take to list a batch whose request was on its way.
+_SENDING_SECONDS = 3600.0
 _SAVED_AT_ONCE = 5000
 _PREFIX = "waiting-"
 
@@ -44,6 +45,8 @@ class Batches:
         self._too_large: list[int] = []
         """The sizes of the batches for which the provider's queue had no room in this round."""
         self._stop = ""
+        self._sent: dict[str, float] = {}
+        """By token, a time after which no more was sent of a batch that is not confirmed."""
 
     def run(self, submit: bool) -> None:
         """Return once every missing call has a result or an error. Without `submit`, buy nothing."""
@@ -54,7 +57,7 @@ class Batches:
                 self._wait_for(wanted)
             if self._stop:
                 raise RunFailedError(
-                    f"{redact(self._stop, self._secrets)} Its finished requests are saved, and "
+                    f"{self._redacted(self._stop)} Its finished requests are saved, and "
                     "nothing was published. The next run submits the rest."
                 )
             if is_short and not wanted:
@@ -69,9 +72,8 @@ class Batches:
             self._attempts.update(self._failed_now)
             self._failed_now = set()
 
-    @property
-    def _secrets(self) -> list[str]:
-        return [self._request.provider.client.api_key or ""]
+    def _redacted(self, text: str) -> str:
+        return redact(text, [self._request.provider.client.api_key or ""])
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -85,7 +87,7 @@ class Batches:
                     f"account. To give one up and pay for it again, delete its file in {self._notes}."
                 )
             text = f"The batch API at {self._request.address} failed: {error}\n{advice}"
-            raise RunFailedError(redact(text, self._secrets)) from None
+            raise RunFailedError(self._redacted(text)) from None
 
     def _submit_missing(self, submit: bool) -> tuple[set[str], bool]:
         """Returns the requests to wait for, and whether the budget has left some out."""
@@ -197,11 +199,13 @@ class Batches:
         except provider.sdk.APIError as error:
             if is_needed and diagnose(error).kind in ("final", "fatal"):
                 raise
-            self._run.log(redact(f"Could not check on {batch.summary}: {error}", self._secrets))
+            self._run.log(self._redacted(f"Could not check on {batch.summary}: {error}"))
 
     def _identify(self, batch: Batch, is_needed: bool) -> None:
         """Find a batch whose creation was not confirmed, or find out that it was never created."""
-        is_late = time.time() > batch.begun + LISTING_SECONDS
+        # A large request can be on its way for long after the note was written.
+        sent = self._sent.setdefault(batch.token, min(time.time(), batch.begun + _SENDING_SECONDS))
+        is_late = time.time() > sent + LISTING_SECONDS
         known = [other.id for other in self.pending]
         batch.id, possible = self._request.provider.find(batch, known)
         if batch.id:

@@ -19,7 +19,7 @@ from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import ChunksError, UsageError
 from prefect_chunks.storage.redact import secrets_in
 
-DEFAULTS = {"concurrency": 32, "retries": 5}
+DEFAULTS = {"concurrency": 32, "retries": 5, "timeout": 600}
 _PROVIDERS: dict[str, type[Provider]] = {"openai": OpenAI, "anthropic": Anthropic}
 _OF_STEP = ("name", "workers", "concurrency", "retries", "timeout", "rate_limit", "remove_columns")
 _OF_CLIENT = {
@@ -68,6 +68,8 @@ def chat(
     settings = {to: value for name, to in _OF_CLIENT.items() if (value := options.pop(name, None))}
     if hasattr(settings.get("api_key"), "get_secret_value"):
         settings["api_key"] = settings["api_key"].get_secret_value()
+    if not isinstance(settings.get("api_key", ""), str):
+        raise UsageError(f"api_key takes text, not a {type(settings['api_key']).__name__}.")
     kind, extra = _PROVIDERS[provider], options.pop("extra_body", {})
     parameters = {**kind.required, **options, **extra, "model": os.fspath(model)}
     if isinstance(response_format, Mapping):

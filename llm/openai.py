@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 from pydantic import BaseModel
 
-from prefect_chunks.llm.provider import Batch, BatchState, Json, Provider, Refusal, Reply
+from prefect_chunks.llm.provider import CUT_OFF, Batch, BatchState, Json, Provider, Refusal, Reply
 
 _ENDPOINT = "/v1/chat/completions"
 _TOKEN = "prefect_chunks"
@@ -38,7 +38,7 @@ class OpenAI(Provider):
         if message.get("refusal") or reason == "content_filter":
             reply.problem = f"The model refused: {message.get('refusal') or reason}"
         elif reason == "length":
-            reply.problem = "The reply was cut off at the token limit. Raise max_tokens."
+            reply.problem = CUT_OFF
         elif reason not in _WHOLE or not isinstance(message.get("content"), str):
             reply.problem = f"The model gave no whole text (finish_reason is {reason!r})."
         if counted:

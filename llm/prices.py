@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from prefect_chunks.llm.provider import Provider, library
+from prefect_chunks.llm.provider import library
 
 Usage = Mapping[str, int]
 _CACHED = "cache_read_tokens", "cache_write_tokens"
@@ -15,18 +15,20 @@ _SHORT = 30_000  # Input tokens. Prices that rise with a request's length do so 
 
 
 class Prices:
-    def __init__(self, provider: Provider, model: str, given: tuple[float, float] | None) -> None:
-        self._provider, self._model, self._given = provider, model, given
+    def __init__(
+        self, provider: str, address: str, model: str, given: tuple[float, float] | None
+    ) -> None:
+        self._provider, self._address, self._model, self._given = provider, address, model, given
         self._rates = lru_cache(maxsize=2)(self._find_rates)
 
     def __reduce__(self) -> Any:
-        return Prices, (self._provider, self._model, self._given)
+        return Prices, (self._provider, self._address, self._model, self._given)
 
     @cached_property
     def _listed(self) -> Any:
         """The model's entry at this address, or else at the provider, as behind a proxy."""
-        table, provider = library("genai_prices"), self._provider
-        for place in ({"provider_api_url": provider.address}, {"provider_id": provider.name}):
+        table = library("genai_prices")
+        for place in ({"provider_api_url": self._address}, {"provider_id": self._provider}):
             with suppress(LookupError):
                 found = table.calc_price(table.Usage(input_tokens=1000), self._model, **place)
                 return found if found.total_price else None

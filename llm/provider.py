@@ -15,6 +15,7 @@ from prefect_chunks.engine.execution.loop import event_loop
 from prefect_chunks.storage.errors import UsageError
 
 Json = dict[str, Any]
+CUT_OFF = "The reply was cut off at the token limit. Raise max_tokens."
 _BATCH_RETRIES = 5  # Of the SDK, for requests that are safe to repeat.
 _CLOSING_SECONDS = 2.0
 
@@ -91,10 +92,11 @@ class Provider(ABC):
 
     @cached_property
     def live(self) -> Any:
-        """It never retries: the run does, where rate limits and the budget count the attempts."""
+        """The step's `retries` and `timeout` stand in for its own, which the run could not count."""
         make = getattr(self.sdk, f"Async{self.client_name}")
-        http = self.sdk.DefaultAioHttpClient()
-        return make(base_url=self.address, max_retries=0, http_client=http, **self._settings)
+        timeout = self.sdk.Timeout(None, connect=self.sdk.DEFAULT_TIMEOUT.connect)
+        how = {"max_retries": 0, "timeout": timeout, "http_client": self.sdk.DefaultAioHttpClient()}
+        return make(base_url=self.address, **how, **self._settings)
 
     @cached_property
     def client(self) -> Any:

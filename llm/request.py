@@ -10,6 +10,7 @@ import msgspec
 from pydantic import BaseModel, ValidationError
 
 from prefect_chunks.engine.execution.diagnosis import FinalError
+from prefect_chunks.engine.steps.service import plain
 from prefect_chunks.llm.prices import Prices
 from prefect_chunks.llm.provider import Json, Provider, Reply
 from prefect_chunks.storage.checksums import digest
@@ -38,31 +39,40 @@ class Request:
 
     @property
     def address(self) -> str:
-        variable = os.environ.get(f"{self.kind.name.upper()}_BASE_URL")
-        return (self.base_url or variable or self.kind.default_address).rstrip("/")
+        given = self.base_url or os.environ.get(self._variable("BASE_URL"))
+        return (given or self.kind.default_address).strip().rstrip("/")
+
+    def _variable(self, name: str) -> str:
+        return f"{self.kind.name.upper()}_{name}"
 
     @property
     def fingerprint(self) -> str:
         """It takes the schema from pydantic and not from the SDK, so that an upgrade costs nothing."""
         model = self.response_format
         schema = json.dumps(model.model_json_schema()) if model else None  # Fields' order matters.
-        return digest(self.kind.name, redact(self.address), self.parameters, schema)
+        parameters = json.loads(msgspec.json.encode(self.parameters), parse_float=_number)
+        return digest(self.kind.name, redact(self.address), parameters, schema)
 
     @cached_property
     def provider(self) -> Provider:
-        settings, prefix = dict(self.settings), self.kind.name.upper()
-        has_key = "api_key" in settings or any(
-            os.environ.get(f"{prefix}_{name}") for name in ("API_KEY", "AUTH_TOKEN")
-        )
-        if not has_key and self.address == self.kind.default_address:
-            raise UsageError(f"chat has no key, so it sent nothing. Set {prefix}_API_KEY.")
-        if not has_key:
+        if not self.address.lower().startswith(("http://", "https://")):
+            raise UsageError(
+                f"chat's address {redact(self.address)!r} does not start with http:// or https://, so "
+                f"it sent nothing. Correct base_url or {self._variable('BASE_URL')}."
+            )
+        settings, variable = dict(self.settings), self._variable("API_KEY")
+        key = settings.get("api_key") or os.environ.get(variable, "")
+        if key != key.strip():  # As when it was read from a file. No header can hold a line break.
+            settings["api_key"] = key.strip()
+        if not (key or os.environ.get(self._variable("AUTH_TOKEN"))):
+            if self.address == self.kind.default_address:
+                raise UsageError(f"chat has no key, so it sent nothing. Set {variable}.")
             settings["api_key"] = "none"  # A local server needs no key, but the SDK insists on one.
         return self.kind(self.address, settings)
 
     @cached_property
     def prices(self) -> Prices:
-        return Prices(self.kind(self.address, {}), self.parameters["model"], self.given_prices)
+        return Prices(self.kind.name, self.address, self.parameters["model"], self.given_prices)
 
     @cached_property
     def sent_parameters(self) -> Json:
@@ -72,7 +82,7 @@ class Request:
     def body(self, messages: Any) -> Json:
         if isinstance(messages, str):
             return self.provider.body(self.sent_parameters, [{"role": "user", "content": messages}])
-        are_turns = isinstance(messages, list) and all(
+        are_turns = isinstance(messages, list | tuple) and all(
             isinstance(turn, dict) and turn.get("role") for turn in messages
         )
         if not (messages and are_turns):
@@ -80,7 +90,7 @@ class Request:
                 f"Column {self.input!r} must be text, or a list of turns that each have a role and "
                 f"content, not {messages!r:.80}."
             )
-        return self.provider.body(self.sent_parameters, _without_nulls(messages))
+        return self.provider.body(self.sent_parameters, plain(messages))
 
     @property
     def outputs(self) -> tuple[str, str]:
@@ -117,17 +127,15 @@ def _tokens(sent_bytes: int, received: int) -> dict[str, int]:
     return {"input_tokens": sent_bytes // _BYTES_A_TOKEN, "output_tokens": received}
 
 
-def _without_nulls(value: Any) -> Any:
-    """A Parquet or Arrow column gives each turn its neighbours' keys, as nulls that providers refuse."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _number(text: str) -> float:
+    """So that `0.0` counts as `0`."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def digest_of(messages: Any) -> str:
     """Raises `FinalError` for what JSON cannot hold."""
     try:
-        return digest(messages)
+        return digest(plain(messages))
     except (TypeError, ValueError, msgspec.EncodeError) as error:
         raise FinalError(f"The messages cannot be sent as JSON: {error}.") from None
 

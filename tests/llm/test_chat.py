@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import importlib
 import json
 import logging
 import sys
@@ -260,6 +261,7 @@ def test_a_local_server_needs_no_key_and_worker_processes_can_ask(provider, out,
         {"prices": 3},
         {"response_format": int},
         {"budget": 1},
+        {"api_key": b"k"},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -316,3 +318,53 @@ def test_only_clean_results_removes_invalid_replies_and_it_spares_the_rest(provi
     assert len(list(Path(out, "_pending").iterdir())) == 1
     provider.asked()
     assert (grade(0).rows, provider.asked()) == (3, ["1"])
+
+
+def test_a_plan_prices_a_trials_tokens_for_todays_model_and_batch(provider, out):
+    source = rows("abcde")
+    map_direct(source, chat("gpt-4o-mini"), out, limit=1)
+    for ask, cost in (
+        (chat("gpt-4o-mini", batch=True), 4 * 0.000105),
+        (chat("gpt-4o"), 5 * 0.0035),
+    ):
+        assert plan(source, ask, out).cost == pytest.approx(cost)
+        assert map_direct(source, ask, out).cost == pytest.approx(cost)
+
+
+def test_a_missing_column_is_named_and_not_retried(provider, out):
+    with pytest.raises(RunFailedError, match="takes the column 'messages', which this input lacks"):
+        map_direct([{"text": "a"}], chat("m"), out, retries=1000)
+
+
+@both
+def test_a_key_may_end_in_a_line_break(provider, out, monkeypatch, kind):
+    monkeypatch.setenv(f"{kind.upper()}_API_KEY", "first\n")
+    map_direct(rows("a"), chat("m", provider=kind), out)
+    map_direct(rows("b"), chat("m", provider=kind, api_key="second\r\n"), f"{out}2")
+    assert {key.removeprefix("Bearer ") for key in provider.keys} == {"first", "second"}
+
+
+def test_a_wrong_address_is_named_as_a_cause(provider, out):
+    with pytest.raises(UsageError, match="does not start with http"):
+        map_direct(rows("a"), chat("m", base_url=provider.url.removeprefix("http://")), out)
+    with pytest.raises(RunFailedError, match="Check the key, the address"):
+        map_direct(rows("a"), chat("m", base_url=provider.url), out)  # Without /v1.
+
+
+def test_a_dict_that_anthropic_would_leave_empty_is_refused_before_a_request(provider, out):
+    class Tally(BaseModel):
+        counts: list[dict[str, int]] | None
+
+    with pytest.raises(UsageError, match="Tally has a dict"):
+        map_direct(rows("a"), chat("m", provider="anthropic", response_format=Tally), out)
+    assert provider.asked() == []
+
+
+@both
+def test_the_steps_timeout_is_the_only_one(provider, out, monkeypatch, kind):
+    sdk = importlib.import_module(kind)
+    monkeypatch.setattr(sdk.DEFAULT_TIMEOUT, "read", 0.01)
+    provider.seconds = 0.2
+    with pytest.raises(RunFailedError, match=r"no result within timeout=0\.05"):
+        map_direct(rows("a"), chat("m", provider=kind), out, timeout=0.05, retries=0)
+    assert map_direct(rows("a"), chat("m", provider=kind), out, timeout=3600, retries=0).rows == 1

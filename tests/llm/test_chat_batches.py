@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 from jobs import files
@@ -153,6 +155,27 @@ def test_a_lost_or_failed_create_is_looked_for_before_it_is_repeated(
 
     provider.intercept = intercept
     assert (ask("ab", out, kind).load()["reply"][:], provider.asked()) == (["A", "B"], ["a", "b"])
+
+
+@both
+def test_a_batch_that_was_long_on_its_way_is_still_given_time_to_be_listed(
+    provider, out, monkeypatch, kind
+):
+    monkeypatch.setattr(batches, "LISTING_SECONDS", 600)
+    passed, unlisted = [], []
+    clock = SimpleNamespace(time=lambda: time.time() + sum(passed), sleep=time.sleep)
+    monkeypatch.setattr(batches, "time", clock)
+
+    def intercept(event):
+        if event == "after create" and not passed:
+            passed.append(900)
+            unlisted.append(provider.batches.pop())
+            return Failed(0)
+        if event == "after list" and unlisted:
+            provider.batches.append(unlisted.pop())
+
+    provider.intercept = intercept
+    assert (ask("ab", out, kind).rows, provider.asked()) == (2, ["a", "b"])
 
 
 def test_a_run_stops_where_anthropic_leaves_it_uncertain_which_batch_is_ours(provider, out):

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import pyarrow as pa
 import pytest
 from provider import Failed, text_of
 from pydantic import BaseModel
@@ -98,3 +99,12 @@ def test_accepted_replies_of_another_model_take_todays_names(provider, out):
     accept(out)
     (row,) = map_direct([{"messages": "a"}], chat("n", output="said"), out).load()
     assert (row, provider.asked()) == ({"messages": "a", "said": "A", "said_usage": USAGE}, ["a"])
+
+
+def test_the_same_request_in_another_form_is_not_sent_again(provider, out):
+    first = {"messages": [{"role": "user", "content": "a"}]}
+    named = {"messages": [{"name": "n", "content": "b", "role": "user"}]}
+    map_direct([first], chat("m", temperature=0), out)
+    table = pa.Table.from_pylist([named, first])  # Which gives the first a name of null.
+    result = map_direct(table, chat("m", temperature=0.0), out)
+    assert (result.load()["reply"][:], provider.asked()) == (["B", "A"], ["a", "b"])

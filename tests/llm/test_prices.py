@@ -5,7 +5,6 @@ import random
 import genai_prices
 import pytest
 
-from prefect_chunks.llm.openai import OpenAI
 from prefect_chunks.llm.prices import Prices
 
 
@@ -19,7 +18,7 @@ from prefect_chunks.llm.prices import Prices
     ],
 )
 def test_the_price_is_the_tables_for_short_long_and_cached_requests(address, model):
-    prices, draw = Prices(OpenAI(address, {}), model, None), random.Random(0).randrange
+    prices, draw = Prices("openai", address, model, None), random.Random(0).randrange
     for _ in range(200):
         most, batch = 10 ** draw(1, 7), bool(draw(2))
         cached = {
