@@ -68,8 +68,8 @@ def chat(
     settings = {to: value for name, to in _OF_CLIENT.items() if (value := options.pop(name, None))}
     if hasattr(settings.get("api_key"), "get_secret_value"):
         settings["api_key"] = settings["api_key"].get_secret_value()
-    if not isinstance(settings.get("api_key", ""), str):
-        raise UsageError(f"api_key takes text, not a {type(settings['api_key']).__name__}.")
+    if not isinstance(key := settings.get("api_key", ""), str):
+        raise UsageError(f"api_key takes text, not a {type(key).__name__}.")
     kind, extra = _PROVIDERS[provider], options.pop("extra_body", {})
     parameters = {**kind.required, **options, **extra, "model": os.fspath(model)}
     if isinstance(response_format, Mapping):
@@ -98,7 +98,7 @@ def chat(
         }
         parse = Parse(response_format, output)
         parsing = step(parse, name=f"parse_{output}", input_columns=[output], **how)
-    secrets = tuple(secrets_in([settings, base_url]))
+    secrets = tuple(secrets_in([settings, {"api_key": key.strip()}, base_url]))
     return replace(asking, defaults=DEFAULTS, secrets=secrets, then=parsing)
 
 

@@ -83,7 +83,8 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 
 def environment_secrets() -> set[str]:
-    return {v for name, v in os.environ.items() if len(v) > 7 and is_secret_variable(name, v)}
+    values = ((name, value.strip()) for name, value in os.environ.items())
+    return {v for name, v in values if len(v) > 7 and is_secret_variable(name, v)}
 
 
 def without_assigned(text: str, filename: str) -> str:

@@ -337,11 +337,14 @@ def test_a_missing_column_is_named_and_not_retried(provider, out):
 
 
 @both
-def test_a_key_may_end_in_a_line_break(provider, out, monkeypatch, kind):
-    monkeypatch.setenv(f"{kind.upper()}_API_KEY", "first\n")
-    map_direct(rows("a"), chat("m", provider=kind), out)
-    map_direct(rows("b"), chat("m", provider=kind, api_key="second\r\n"), f"{out}2")
-    assert {key.removeprefix("Bearer ") for key in provider.keys} == {"first", "second"}
+def test_a_key_may_end_in_a_line_break_and_is_still_never_shown(provider, out, monkeypatch, kind):
+    monkeypatch.setenv(f"{kind.upper()}_API_KEY", "in-a-variable\n")
+    for key, given in (("in-a-variable", None), ("in-the-call", "in-the-call\r\n")):
+        provider.keys, provider.answer = set(), lambda body, key=key: Failed(401, f"Wrong: {key}")
+        with pytest.raises(RunFailedError, match="Wrong: ") as failure:
+            map_direct(rows("a"), chat("m", provider=kind, api_key=given), out)
+        assert [sent.removeprefix("Bearer ") for sent in provider.keys] == [key]
+        assert key not in str(failure.value)
 
 
 def test_a_wrong_address_is_named_as_a_cause(provider, out):
