@@ -19,7 +19,7 @@ from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import ChunksError, UsageError
 from prefect_chunks.storage.redact import secrets_in
 
-DEFAULTS = {"concurrency": 32, "retries": 5}
+DEFAULTS = {"concurrency": 32, "retries": 5, "timeout": 600}
 _PROVIDERS: dict[str, type[Provider]] = {"openai": OpenAI, "anthropic": Anthropic}
 _OF_STEP = ("name", "workers", "concurrency", "retries", "timeout", "rate_limit", "remove_columns")
 _OF_CLIENT = {
@@ -63,13 +63,15 @@ def chat(
         )
     if refused := [name for name in options if name in _REFUSED]:
         raise UsageError(f"chat takes no {refused[0]}: {_REFUSED[refused[0]]}.")
+    options = {name: value for name, value in options.items() if value is not None}
     own = {name: options.pop(name) for name in _OF_STEP if name in options}
     settings = {to: value for name, to in _OF_CLIENT.items() if (value := options.pop(name, None))}
     if hasattr(settings.get("api_key"), "get_secret_value"):
         settings["api_key"] = settings["api_key"].get_secret_value()
-    kind, extra = _PROVIDERS[provider], options.pop("extra_body", None) or {}
-    given = {name: value for name, value in options.items() if value is not None}
-    parameters = {**kind.required, **given, **extra, "model": os.fspath(model)}
+    if not isinstance(key := settings.get("api_key", ""), str):
+        raise UsageError(f"api_key takes text, not a {type(key).__name__}.")
+    kind, extra = _PROVIDERS[provider], options.pop("extra_body", {})
+    parameters = {**kind.required, **options, **extra, "model": os.fspath(model)}
     if isinstance(response_format, Mapping):
         parameters["response_format"], response_format = dict(response_format), None
     elif response_format and not (
@@ -96,7 +98,7 @@ def chat(
         }
         parse = Parse(response_format, output)
         parsing = step(parse, name=f"parse_{output}", input_columns=[output], **how)
-    secrets = tuple(secrets_in([settings, base_url]))
+    secrets = tuple(secrets_in([settings, {"api_key": key.strip()}, base_url]))
     return replace(asking, defaults=DEFAULTS, secrets=secrets, then=parsing)
 
 

@@ -1,7 +1,9 @@
 """What `chat` needs from a provider's API, in words that are the same for all."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent import futures
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -9,10 +11,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import msgspec
 from pydantic import BaseModel
 
+from prefect_chunks.engine.execution.loop import event_loop
 from prefect_chunks.storage.errors import UsageError
 
 Json = dict[str, Any]
+CUT_OFF = "The reply was cut off at the token limit. Raise max_tokens."
 _BATCH_RETRIES = 5  # Of the SDK, for requests that are safe to repeat.
+_CLOSING_SECONDS = 2.0
 
 
 class Reply(msgspec.Struct):
@@ -87,10 +92,11 @@ class Provider(ABC):
 
     @cached_property
     def live(self) -> Any:
-        """It never retries: the run does, where rate limits and the budget count the attempts."""
+        """The step's `retries` and `timeout` stand in for its own, which the run could not count."""
         make = getattr(self.sdk, f"Async{self.client_name}")
-        http = self.sdk.DefaultAioHttpClient()
-        return make(base_url=self.address, max_retries=0, http_client=http, **self._settings)
+        timeout = self.sdk.Timeout(None, connect=self.sdk.DEFAULT_TIMEOUT.connect)
+        how = {"max_retries": 0, "timeout": timeout, "http_client": self.sdk.DefaultAioHttpClient()}
+        return make(base_url=self.address, **how, **self._settings)
 
     @cached_property
     def client(self) -> Any:
@@ -101,6 +107,13 @@ class Provider(ABC):
     def once(self) -> Any:
         """For creating a batch. No SDK sends an idempotency key, so a retry could buy it twice."""
         return self.client.with_options(max_retries=0)
+
+    def close(self) -> None:
+        if "client" in vars(self):
+            self.client.close()
+        if "live" in vars(self):
+            closing = asyncio.run_coroutine_threadsafe(self.live.close(), event_loop())
+            futures.wait([closing], _CLOSING_SECONDS)
 
     @abstractmethod
     def format_of(self, model: type[BaseModel], parameters: Json) -> Json:

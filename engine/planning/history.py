@@ -1,7 +1,8 @@
 """What a job remembers of its steps: the code that has run, what was accepted, and what to redo.
 
 No stored result depends on this record. Without it a run cannot say what changed, calls again for
-accepted results that it has not copied yet, and forgets a `redo` that it has not carried out.
+accepted results that it has not copied yet, forgets a `redo` that it has not carried out, and numbers
+a service's steps in their order.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 
 from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.services import Numbers
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.job import Job
@@ -78,6 +80,7 @@ class StepHistory(msgspec.Struct):
     run: str = ""
     """For `load(partial=True)`: the fingerprint whose chunks are the output, and the latest run that
     had work to do, as in its checkpoints' names."""
+    services: Numbers = {}
 
     @classmethod
     def read(cls, job: Job) -> "StepHistory":

@@ -1,17 +1,21 @@
 """`chat` with the real SDKs against the stand-in."""
 
 import enum
+import gc
+import importlib
 import json
 import logging
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from jobs import files, run, script
+from jobs import files, run, script, write_jsonl
 from provider import Failed, Said, text_of
 from pydantic import BaseModel, field_validator
 
 from prefect_chunks import chat, map_direct, plan, redo, step
+from prefect_chunks.cli import main
 from prefect_chunks.storage.errors import RunFailedError, UsageError
 
 MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-haiku-4-5"}
@@ -257,9 +261,113 @@ def test_a_local_server_needs_no_key_and_worker_processes_can_ask(provider, out,
         {"prices": 3},
         {"response_format": int},
         {"budget": 1},
+        {"api_key": b"k"},
     ],
     ids=lambda options: next(iter(options)),
 )
 def test_an_argument_that_cannot_work_is_refused_where_it_is_written(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         chat("m", **options)
+
+
+def test_the_garbage_collector_waits_longer_only_while_requests_are_made(provider, out):
+    usual, seen = gc.get_threshold(), []
+    provider.answer = lambda body: seen.append(gc.get_threshold()[0]) or Failed(400)
+    with pytest.raises(RunFailedError):
+        map_direct(rows("a"), chat("m"), out)
+    assert (seen, gc.get_threshold()) == ([50_000], usual)
+
+
+@either_way
+@pytest.mark.parametrize(("retries", "attempts"), [(0, 1), (None, 6)])
+def test_the_jobs_retries_hold_also_when_they_are_0(provider, out, batch, retries, attempts):
+    provider.answer = lambda body: Failed(500)
+    with pytest.raises(RunFailedError):
+        map_direct(rows("a"), chat("m", batch=batch), out, retries=retries)
+    assert len(provider.asked()) == attempts
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_the_flow_and_the_command_tell_no_retries_from_unset(provider, out, tmp_path):
+    provider.answer = lambda body: Failed(500)
+    source = write_jsonl(tmp_path / "rows.jsonl", rows("a"))
+    script(tmp_path / "asks.py", "from prefect_chunks import chat\nask = chat('m')")
+    for flags, attempts in (([], 6), (["--retries", "0"], 1)):
+        assert main(["run", source, f"{tmp_path}/asks.py:ask", out, *flags]) == 1
+        assert len(provider.asked()) == attempts
+
+
+@either_way
+def test_only_clean_results_removes_invalid_replies_and_it_spares_the_rest(provider, out, batch):
+    def grade(least):
+        ask = chat("m", response_format=graded(least), retries=0, batch=batch)
+        return map_direct(rows("159"), ask, out, max_errors=1)
+
+    def notes():
+        return sorted(path.name.partition("-")[0] for path in Path(out).glob("_pending/*/*"))
+
+    provider.answer = scores
+    grade(3)
+    provider.intercept = lambda event: Failed(401) if event == "before poll" else None
+    with pytest.raises(RunFailedError, match="stay pending"):
+        map_direct(rows("7"), chat("other", batch=True), out, force=True)
+    provider.intercept = lambda event: None
+    for flags in ([], ["--unpublished"], ["--results", "--dry-run"]):
+        assert (main(["clean", out, *flags]), notes()) == (0, ["unused", "waiting"])
+    assert (main(["clean", out, "--results"]), notes()) == (0, ["waiting"])
+    assert len(list(Path(out, "_pending").iterdir())) == 1
+    provider.asked()
+    assert (grade(0).rows, provider.asked()) == (3, ["1"])
+
+
+def test_a_plan_prices_a_trials_tokens_for_todays_model_and_batch(provider, out):
+    source = rows("abcde")
+    map_direct(source, chat("gpt-4o-mini"), out, limit=1)
+    for ask, cost in (
+        (chat("gpt-4o-mini", batch=True), 4 * 0.000105),
+        (chat("gpt-4o"), 5 * 0.0035),
+    ):
+        assert plan(source, ask, out).cost == pytest.approx(cost)
+        assert map_direct(source, ask, out).cost == pytest.approx(cost)
+
+
+def test_a_missing_column_is_named_and_not_retried(provider, out):
+    with pytest.raises(RunFailedError, match="takes the column 'messages', which this input lacks"):
+        map_direct([{"text": "a"}], chat("m"), out, retries=1000)
+
+
+@both
+def test_a_key_may_end_in_a_line_break_and_is_still_never_shown(provider, out, monkeypatch, kind):
+    monkeypatch.setenv(f"{kind.upper()}_API_KEY", "in-a-variable\n")
+    for key, given in (("in-a-variable", None), ("in-the-call", "in-the-call\r\n")):
+        provider.keys, provider.answer = set(), lambda body, key=key: Failed(401, f"Wrong: {key}")
+        with pytest.raises(RunFailedError, match="Wrong: ") as failure:
+            map_direct(rows("a"), chat("m", provider=kind, api_key=given), out)
+        assert [sent.removeprefix("Bearer ") for sent in provider.keys] == [key]
+        assert key not in str(failure.value)
+
+
+def test_a_wrong_address_is_named_as_a_cause(provider, out):
+    with pytest.raises(UsageError, match="does not start with http"):
+        map_direct(rows("a"), chat("m", base_url=provider.url.removeprefix("http://")), out)
+    with pytest.raises(RunFailedError, match="Check the key, the address"):
+        map_direct(rows("a"), chat("m", base_url=provider.url), out)  # Without /v1.
+
+
+def test_a_dict_that_anthropic_would_leave_empty_is_refused_before_a_request(provider, out):
+    class Tally(BaseModel):
+        counts: list[dict[str, int]] | None
+
+    with pytest.raises(UsageError, match="Tally has a dict"):
+        map_direct(rows("a"), chat("m", provider="anthropic", response_format=Tally), out)
+    assert provider.asked() == []
+
+
+@both
+def test_the_steps_timeout_is_the_only_one(provider, out, monkeypatch, kind):
+    sdk = importlib.import_module(kind)
+    monkeypatch.setattr(sdk.DEFAULT_TIMEOUT, "read", 0.01)
+    provider.seconds = 0.2
+    with pytest.raises(RunFailedError, match=r"no result within timeout=0\.05"):
+        map_direct(rows("a"), chat("m", provider=kind), out, timeout=0.05, retries=0)
+    assert map_direct(rows("a"), chat("m", provider=kind), out, timeout=3600, retries=0).rows == 1
