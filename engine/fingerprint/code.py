@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_chunks.engine.fingerprint.project import distribution_of, project_of
+from prefect_chunks.engine.fingerprint.project import Project, distribution_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import VARIES, Walker
 from prefect_chunks.storage.checksums import digest
@@ -81,7 +81,7 @@ def walk(
 ) -> Walker:
     """Hash the functions and the arguments as they are now."""
     targets = [_innermost(function) for function in functions]
-    found = Walker(project_of(str(getattr(t, "__module__", "")) for t in targets), state)
+    found = Walker(Project(str(getattr(t, "__module__", "")) for t in targets), state)
     for position, (function, target) in enumerate(zip(functions, targets, strict=True)):
         label = f"the {getattr(target, '__name__', type(target).__name__)} that is given"
         label += f" ({position + 1})" if label in found.parts else ""

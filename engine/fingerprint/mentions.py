@@ -1,9 +1,11 @@
-"""The paths, environment variables and modules that code spells out."""
+"""The paths, environment variables and modules that code spells out, and what it writes to."""
 
 import ast
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.syntax import Chain, chain_of, name_of
@@ -11,23 +13,42 @@ from prefect_chunks.storage.redact import is_surely_secret
 
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
-_WRITER = re.compile(
-    r"subprocess|imwrite|^(sf|soundfile)\.write|write_(?!text|bytes)|\b(save|export|sink_|to_csv|to_parquet)"
-)
+_SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
+_PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 
 
 class Mentions:
     """Each is a text, with `*` for every part that is not known before the call."""
 
     def __init__(self) -> None:
-        self.texts, self.keys = set[str](), set[str]()
-        self.variables, self.modules, self.functions = set[str](), set[str](), set[str]()
-        self.writes_unseen = False
-        """Whether the code calls something that may write files natively."""
+        self.texts: dict[str, set[str]] = defaultdict(set)
+        """Each with the code that fills in its last part, which tells two uses of it apart."""
+        self.keys, self.variables, self.modules = set[str](), set[str](), set[str]()
+        self.targets: dict[str, str] = {}
+        """The paths that it writes to, each by "python", "native" code or another "program"."""
+        self.given: dict[str, list[str]] = {}
+        """By the name of a function, the arguments of the last call of it."""
+        self.commits = False
 
-    def add(self, node: ast.AST, look_up: LookUp) -> None:
-        """`look_up` gives the value of a name, or None."""
+    def targets_of(self, *ways: str) -> set[str]:
+        return {_anywhere(target) for target, way in self.targets.items() if way in ways}
+
+    def outputs(self, *ways: str) -> set[str]:
+        """The targets that it only writes: it spells the paths that fit them in one way."""
+        found = set()
+        for target in self.targets_of(*ways) - {"*"}:
+            patterns = {"*/": f"*/{os.path.basename(target)}"}  # If the folder is not known.
+            alike = (
+                t for t in self.texts if fnmatchcase(_anywhere(t), patterns.get(t[:2], target))
+            )
+            if len({variable for text in alike for variable in self.texts[text]}) <= 1:
+                found.add(target)
+        return found
+
+    def add(self, node: ast.AST, look_up: LookUp, local: dict[Chain, str]) -> None:
+        """`look_up` gives the value of a name, or None. `local` is filled with those of a function."""
         children, name = list(ast.iter_child_nodes(node)), name_of(node)
+        self.commits |= name in ("commit", "to_sql") or getattr(node, "arg", "") == "autocommit"
         match node:
             case ast.If(_, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
                 return  # A flag file that only makes a call fail.
@@ -39,15 +60,45 @@ class Mentions:
                 children.remove(key)  # A key such as "data" is not the folder of that name.
             case ast.Dict(_, values):
                 children = list(values)
+            case ast.Assign([target], value) | ast.withitem(value, ast.Name() as target):
+                local[chain_of(target)] = _spell(value, lambda c: local.get(c) or look_up(c))
             case ast.Call(_, [first, *_]) if name in ("getenv", "import_module", "__import__"):
                 (self.variables if name == "getenv" else self.modules).add(_spell(first, look_up))
-            case ast.Call(called) if _WRITER.search(ast.unparse(called)):
-                self.writes_unseen = True
-        if (text := _spell(node, look_up)).strip("*/"):
-            self.texts.add(text)
+            case ast.Call():
+                self._add_targets(node, lambda chain: local.get(chain) or look_up(chain))
+        if (text := _spell(node, look_up)).strip("*") and text != look_up(("__file__",)):
+            last_part = re.split("/|, ", ast.unparse(node))[-1] if "*" in text else ""
+            self.texts[text].add(re.sub(r"\bf'|\W", "", last_part))
             children = [child for child in children if "*" in _spell(child, look_up)]
         for child in children:
-            self.add(child, look_up)
+            self.add(child, look_up, local)
+
+    def _add_targets(self, call: ast.Call, look_up: LookUp) -> None:
+        called = ".".join(chain_of(call.func)) or name_of(call)
+        given = [part for node in call.args for part in getattr(node, "elts", [node])]
+        modes = {getattr(n, "value", 0) for n in [*given, *(k.value for k in call.keywords)]}
+        if re.search("write_(text|bytes)$", called):
+            self.targets.setdefault(_spell(getattr(call.func, "value", call), look_up), "python")
+        elif name_of(call) == "open" and modes & {"w", "wb", "a", "ab"}:
+            path = given[0] if called == "open" else getattr(call.func, "value", call)
+            self.targets.setdefault(_spell(path, look_up), "python")
+        elif (is_program := _PROGRAM.search(called)) or _SAVES.search(called):
+            texts = {_spell(node, look_up) for node in given or [k.value for k in call.keywords]}
+            for word in " ".join(texts).split() if is_program else ():  # As in a shell's command.
+                texts.add(word)
+                self.texts.setdefault(word, set())
+            # A file that a program is given by its full name is as likely to be read as written.
+            paths = {t for t in texts if re.search("[/.]", t) and ("*" in t or not is_program)}
+            self.targets |= dict.fromkeys(
+                paths or texts & {"*"}, "program" if is_program else "native"
+            )
+        else:
+            self.given[name_of(call)] = [_spell(node, look_up) for node in call.args]
+
+
+def _anywhere(text: str) -> str:
+    """A pattern for the absolute paths that a text may stand for."""
+    return re.sub(r"^(?![/*])(\.\.?/|~/)*", "*/", os.path.normpath(text))
 
 
 def _spell(node: ast.AST, look_up: LookUp) -> str:
@@ -69,4 +120,6 @@ def _spell(node: ast.AST, look_up: LookUp) -> str:
         case ast.Call(called, parts) if name_of(called) in _JOINS:
             start = _spell(getattr(called, "value", called), look_up).removeprefix("*")
             return os.path.join(start, *(_spell(part, look_up) for part in parts)) or "*"
+        case ast.Call(called) if re.search("BytesIO|Temporary|mk.temp", name_of(called)):
+            return os.devnull
     return "*"

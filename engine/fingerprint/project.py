@@ -5,27 +5,29 @@ import os
 import re
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 OURSELVES = __name__.partition(".")[0]
 _STANDARD = ("<frozen", "built-in", "frozen", sysconfig.get_path("stdlib") + os.sep)
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
+_SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(git|cache|env)/")
 
 
-@dataclass(frozen=True)
 class Project:
-    root: str
-    script_root: str
-    packages: frozenset[str]
-    """Those that define the step's functions, which count even if they came from an index."""
+    def __init__(self, modules: Iterable[str]) -> None:
+        """`modules` define the step's functions. Their packages count even if they came from an index."""
+        names = [n for n in modules if n.split(".")[0] not in {OURSELVES, *sys.stdlib_module_names}]
+        roots = [*filter(None, map(_root, [*names, "__main__"]))] or [os.getcwd()]
+        self.root, self.script_root = roots[0], roots[-1]
+        self.packages = {"__main__", *(name.partition(".")[0] for name in names)}
 
     def owns(self, module: object) -> bool:
         """Whether a module is the user's. It is not imported, since it may be a large library."""
         package = str(module).partition(".")[0]
-        if package == "__main__" or package in self.packages:
+        if package in self.packages:
             return True
         if package == OURSELVES or package in sys.builtin_module_names:
             return False
@@ -50,12 +52,21 @@ class Project:
         """The absolute path on this machine of a `portable` or relative one."""
         return os.path.abspath(os.path.expanduser(path.replace("<project>", self.root, 1)))
 
+    def is_machines(self, path: str) -> bool:
+        """Whether a path belongs to the machine, is temporary, or is a folder that holds everything."""
+        is_near = is_under(path, self.root) or is_under(path, self.script_root)
+        is_temporary = is_under(path, tempfile.gettempdir()) and not is_near
+        holds_all = any(is_under(at, path) for at in (self.root, os.getcwd(), self.local("~")))
+        return is_temporary or holds_all or bool(_SYSTEM.search(f"{self.portable(path)}/"))
 
-def project_of(modules: Iterable[str]) -> Project:
-    """The project of a step whose functions are defined in these modules."""
-    names = [n for n in modules if n.partition(".")[0] not in {OURSELVES, *sys.stdlib_module_names}]
-    roots = [*filter(None, map(_root, [*names, "__main__"]))] or [os.getcwd()]
-    return Project(roots[0], roots[-1], frozenset(name.partition(".")[0] for name in names))
+    def environment(self) -> dict[str, str]:
+        """The variables as they are once `.env` is loaded, which a step may do for itself."""
+        found: dict[str, str] = {}
+        for path in filter(os.path.isfile, (f"{self.root}/.env", ".env")):
+            from dotenv import dotenv_values
+
+            found |= {name: value or "" for name, value in dotenv_values(path).items()}
+        return found | os.environ.copy()
 
 
 def is_under(path: str, folder: str) -> bool:

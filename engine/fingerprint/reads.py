@@ -1,35 +1,31 @@
-"""What a step reads beside its rows: files, folders and environment variables.
+"""Recording what a step's calls read beside their rows: files, folders and environment variables.
 
-Native code opens files unseen, and a cache that was filled before the run opens none, so what the
-step's code and values name counts as well as what it is seen to read.
+A file binds one call if that call's values name it. Any other read binds the whole step, since
+behind a cache only the first call opens the prompt. What the step writes is never a read.
 """
 
-import copy
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from prefect_chunks.engine.fingerprint.code import Fingerprint
-from prefect_chunks.engine.fingerprint.digests import (
-    Digests,
-    Scope,
-    environment,
-    files,
-    listing,
-)
-from prefect_chunks.engine.fingerprint.recorder import Reads, Recorder, is_file_name, is_machines
-from prefect_chunks.storage.access import options_for
-from prefect_chunks.storage.errors import UsageError
-from prefect_chunks.storage.redact import redact
+from prefect_chunks.engine.fingerprint import events
+from prefect_chunks.engine.fingerprint.digests import ABSENT, SETTINGS, Digests
+from prefect_chunks.engine.fingerprint.scope import DATABASE, FILE_NAME, Scope, fits
+from prefect_chunks.engine.fingerprint.writes import Writes
 
-__all__ = ["Digests", "Reads", "Recorder", "Scope", "describe", "is_declared", "scope_of"]
+__all__ = ["Digests", "Reads", "Recorder", "describe", "is_declared", "scope_of"]
+Reads, scope_of = dict[str, str], Scope
+CHANGED = "changed during the run"
+_OF_MACHINE = re.compile(r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS)")
+_ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
 
 
 def describe(name: str) -> str:
     kind, _, subject = name.replace("<project>/", "").partition(":")
-    is_file = is_file_name(subject) or os.path.isfile(subject)
+    is_file = FILE_NAME(subject) or os.path.isfile(subject)
     noun = "environment variable" if kind == "env" else "file" if is_file else "folder"
     return f"the content of {subject}" if "*" in subject else f"the {noun} {subject}"
 
@@ -39,53 +35,177 @@ def is_declared(name: str) -> bool:
     return name.startswith("declared:")
 
 
-def scope_of(
-    fingerprint: Fingerprint,
-    depends_on: Sequence[str],
-    ignored: Sequence[str],
-    storage_options: Mapping[str, Any],
-) -> Scope:
-    """`ignored` are the absolute paths of the job's source, output and checkpoints."""
-    found, project, declared = fingerprint.found, fingerprint.found.project, {}
-    for url in map(os.fspath, depends_on):
-        shown, options = redact(url.removeprefix("file://")), options_for(url, storage_options)
-        if not listing(url, options)[1]:
-            raise UsageError(f"depends_on names {shown}, which holds no file. Nothing was run.")
-        declared[f"declared:{project.portable(shown)}"] = url, options
-    mentions, variables = copy.deepcopy(found.mentions), environment(project)
-    spelled, mentions.texts = mentions.texts - found.secrets, mentions.texts | found.texts
-    mentions.variables |= mentions.keys & (variables.keys() - os.environ.keys())
-    mentions.variables |= {text for text in spelled if re.fullmatch("[A-Z_]+_", text)}
-    mentions.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
-    texts = mentions.texts | {variables.get(name, "") for name in mentions.variables}
-    texts |= {path for sql in spelled for path in re.findall(r"'([^'\s]+\.\w+)'", sql)}
-    paths = _paths(texts, ["", project.root])
-    names = (text.removeprefix("*/") for text in texts if is_file_name(text))
-    paths |= _paths(names, sorted(filter(os.path.isdir, paths)))
-    paths |= {text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)}
-    named = {f"env:{name}": True for name in mentions.variables if "*" not in name}
-    for path in (os.path.normpath(path) for path in paths if not path.endswith((".log", ".py"))):
-        holds = is_machines(path, project) or any(files(project.local(path), frozenset(ignored)))
-        named[f"file:{project.portable(path)}"] = holds
-    return Scope(
-        project,
-        fingerprint.code_version,
-        mentions,
-        named,
-        declared,
-        frozenset(ignored),
-        time.time_ns(),
-    )
+class Recorder:
+    """The reads of one step in one process. Its calls may run in many threads or tasks at once."""
+
+    def __init__(self, digests: Digests) -> None:
+        self._digests, self._writes, self.scope = digests, Writes(digests), digests.scope
+        self._began_ns, self._next_check = time.time_ns(), 0.0
+        self._first: Reads = {}
+        """For every read, its digest when it was first made, or `CHANGED`."""
+        self._whole, self._named = set[str](), set(self.scope.named)
+        """What binds the step: seen, and maybe unseen unless rows name the files in it."""
+        self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{n[5:]}/") for n in self._writes.folders)
+        self._by_value: dict[str, set[str]] = {}
+        """The reads that each value has named, which bind any later call with that value too."""
+        for name in self.scope.declared:
+            self._bind(name, self._whole)
+        for variable in self.scope.variables:
+            self.observe("got", variable, "__main__", None)
+        for name in filter(SETTINGS, self.scope.named):
+            self._follow(self.scope.path_of(name))
+        events.install()
+        events.recorders.add(self)
+
+    def start(self, values: Any) -> Any:
+        """Call this before a call, in its thread or task, with its row or batch as stored."""
+        cells, seen = [*values.values()] if values else [], set[str]()
+        reads: Reads = {}
+        for cell in cells:
+            if ("." in cell[-12:-1]) if type(cell) is str else type(cell) in (list, dict):
+                reads |= {name: self._digest(name) for name in self._named_by(cell)}
+        return events.current_call.set((self, seen)), cells, reads, seen
+
+    def stop(self, token: Any) -> Reads | None:
+        """Call this after it. Returns the reads that bind only this call."""
+        reset, cells, reads, seen = token
+        events.current_call.reset(reset)
+        if not (seen or reads or self._by_value):
+            return None
+        values = set(map(str, _flat(cells))) - self.scope.texts - {""}
+        self._sort_out(seen - reads.keys(), values)
+        for name in {*reads}.union(*(self._by_value.get(value, ()) for value in values)):
+            before, reads[name], path = (
+                reads.get(name),
+                self._digest(name),
+                self.scope.path_of(name),
+            )
+            if before not in (None, reads[name]):
+                self._writes.consider(path, is_new=before == ABSENT)
+            if name in self._writes:
+                del reads[name]
+            elif reads[name] != ABSENT:
+                self._named -= {n for n, at in self._writes.folders.items() if fits(path, [at])}
+        return reads or None
+
+    def reads(self) -> Reads:
+        """All that binds the whole step so far."""
+        if any("*" in module for module in self.scope.mentions.modules):
+            for module in self.scope.project.namespaces():
+                if module["__name__"] != "__main__" and (path := module.get("__file__")):
+                    self._bind(self.scope.name_of(str(path)), self._whole)
+        if (began := time.monotonic()) >= self._next_check:
+            opened = (
+                n for n in self._whole.copy() if n[:5] == "file:" and ("*" in n or DATABASE(n))
+            )
+            for name in {*self._named, *opened}:
+                self._check_unseen(name)
+            self._next_check = began + 20 * (time.monotonic() - began - 0.05)  # For a large folder.
+        names = [name for name in sorted(self._whole | self._named) if name not in self._writes]
+        return {name: self._first[name] for name in names if name in self._first}
+
+    def observe(self, action: str, subject: str, module: str, seen: set[str] | None) -> None:
+        """Note what a module did. `seen` is None in a thread that a call has started."""
+        project = self.scope.project
+        if action == "got":
+            counts = (
+                subject in self.scope.texts or _ADDRESS.fullmatch(subject) or project.owns(module)
+            )
+            if (
+                counts
+                and f"env:{subject}" not in self._whole
+                and not _OF_MACHINE.fullmatch(subject)
+            ):
+                self._bind(f"env:{subject}", self._whole)
+        elif action == "set":
+            variable, _, value = subject.partition("=")
+            if value != project.environment().get(variable):
+                self._digests.note_written(f"env:{variable}")
+                if module.startswith("dotenv"):  # The file has overridden the shell.
+                    self._bind("file:<project>/.env", self._whole)
+        elif self.scope.is_left_out(path := os.path.abspath(subject)):
+            return
+        elif action == "written":
+            self._writes.add(path)
+        elif not os.path.isdir(path) and (name := self.scope.name_of(subject)) not in self._writes:
+            is_near = path.startswith(project.root + "/") or name[5:].startswith(self._starts)
+            if project.owns(module) or (action == "read" and is_near and "-packages/" not in path):
+                if seen is None:  # What was read before and is not the step's is some row's.
+                    seen = set() if name in self._first and name not in self._named else self._whole
+                if SETTINGS(path) and name not in self._first:
+                    self._follow(path)
+                self._bind(name, seen)
+
+    def _follow(self, settings: str) -> None:
+        """A file of settings may name weights or tables, which native code then opens unseen."""
+        with suppress(OSError), open(settings, errors="replace") as file:
+            for text in re.findall(r"""[:=] *["']?([\w./~-]*[./][\w-]+)""", file.read(1 << 16)):
+                is_there = os.path.exists(path := self.scope.project.local(text))
+                if (
+                    is_there
+                    and self.scope.counts_in_folder(path)
+                    and not self.scope.is_left_out(path)
+                ):
+                    self._named.add(self.scope.name_of(text))
+
+    def _sort_out(self, names: set[str], values: set[str]) -> None:
+        """Give each read to the values that are a whole part of its path, or else to the step."""
+        paths = {name: f"/{name[5:]}/" for name in names}
+        naming = {
+            n: {v for v in values if f"/{v}/" in p or f"/{v}." in p} for n, p in paths.items()
+        }
+        # Row 0 may only happen to be the first to load 0.txt, 1.txt and 2.txt.
+        shared = {(os.path.dirname(name), name[-4:]) for name in names if not naming[name]}
+        self._whole.update(name for name in names if (os.path.dirname(name), name[-4:]) in shared)
+        self._whole |= names & self.scope.named.keys()
+        for name in names - self._whole:
+            for value in naming[name]:
+                self._by_value.setdefault(value, set()).add(name)
+
+    def _check_unseen(self, name: str) -> None:
+        """Digest what native code may have read, and tell the step's own write from an edit."""
+        path, is_new = self.scope.path_of(name), not self.scope.named.get(name, True)
+        changes = {file: info.st_ctime_ns for file, info in self.scope.files(path)}
+        for file, changed_ns in changes.items():
+            if changed_ns > self.scope.began_ns and (name not in self._whole or DATABASE(name)):
+                self._writes.consider(file, is_new)
+        if name not in self._first and max(changes.values(), default=0) > self._began_ns:
+            self._first[name] = CHANGED
+        # A file that is not here is on the flow's machine alone, if this is a cluster's.
+        elif name not in self._writes and (changes or name in self._first or is_new):
+            self._digest(name)
+        if path not in changes and self._writes.may_reach(name):
+            for other in self._writes.others(changes) - self._named:
+                self._named.add(other)
+                self._check_unseen(other)
+
+    def _named_by(self, cell: Any) -> Iterator[str]:
+        """The files that a value names by itself, or inside a folder that the step names."""
+        texts = [
+            t for t in _flat([cell], (str,)) if "." in t[-12:] and FILE_NAME(t) and "://" not in t
+        ]
+        for path in {os.path.join(folder, t) for t in texts for folder in ("", *self._starts)}:
+            local = self.scope.project.local(path)
+            may_appear = "/" in path and os.path.isdir(os.path.dirname(local))
+            if (may_appear or os.path.isfile(local)) and local not in self.scope.ignored:
+                yield self.scope.name_of(path)
+
+    def _bind(self, name: str, names: set[str]) -> None:
+        self._digest(name)
+        names.add(name)
+
+    def _digest(self, name: str) -> str:
+        if self._first.setdefault(name, now := self._digests.of(name)) != now:
+            self._first[name] = CHANGED
+        return self._first[name]
 
 
-def _paths(texts: Iterable[str], folders: Sequence[str]) -> set[str]:
-    """The texts that name a file, a folder or some files in a folder, in one of these folders."""
-    found = set()
-    for text in texts:
-        text = os.path.expanduser(re.sub(r"^(sqlite:///|file:(//)?)|\?.*", "", text))
-        text = re.sub(r"(/\*)+$", "", re.sub(r"(\{\w*\}|%[sd]|\*)+", "*", text))
-        known = os.path.dirname(text.partition("*")[0]) if "*" in text else text
-        there = [folder for folder in folders if os.path.exists(os.path.join(folder, known))]
-        if there and known.strip("./"):
-            found.add(os.path.join(there[0], text))
-    return found
+def _flat(cells: Iterable[Any], kinds: tuple[type, ...] = (str, int)) -> Iterator[Any]:
+    """The texts and whole numbers among some values, other than those of vectors and stored media."""
+    for cell in cells:
+        if type(cell) in kinds:
+            yield cell
+        elif type(cell) is dict and not cell.get("bytes"):
+            yield from _flat(cell.values(), kinds)
+        elif type(cell) is list and cell and type(cell[0]) in (*kinds, list, dict, type(None)):
+            yield from _flat(cell, (str,) if type(cell[0]) is list else kinds)

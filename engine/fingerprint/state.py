@@ -15,7 +15,7 @@ from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_node
 _CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
-_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random"
+_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
 _EMPTY = f"{_CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
     rf"\b({_CLOCKS}|uuid[14]|getpid|mkdtemp|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
@@ -84,12 +84,18 @@ class State:
         self._step = [found for found in every if not found.title.endswith("init__")]
         self._read = unseen.union(*(found.read for found in every))
         self.varying = {name for found in every for name, v in found.assigned if is_varying(v)}
+        nodes = (node for tree in reached for node in ast.walk(tree))
+        self._totals = {name_of(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
         self.written = {name for found in self._step for name in found.written}
 
     def stand_in(self, name: str, is_data: bool, is_attribute: bool) -> str | None:
         """What counts in place of a variable's value, or None if the value does."""
         # A library that is handed an object may read any attribute of it.
-        if is_data and name not in self._read and (not is_attribute or name in self.varying):
+        if (
+            is_data
+            and name not in self._read
+            and (not is_attribute or name in self.varying | self._totals)
+        ):
             return "unread"
         writers = self._callers({u.title for u in self._step if name in u.written}, "read")
         return self._start(name) if writers & self._roots else None
@@ -146,6 +152,8 @@ def _is_quiet(node: ast.AST, spare: set[str]) -> bool:
     match node:
         case ast.Expr(ast.Call() as call) | ast.Expr(ast.Await(ast.Call() as call)):
             quiet = _only({name_of(call)}, _REPORTS) and "file=" not in ast.unparse(call)
+        case ast.Call() if name_of(node) == "open":  # To append to a file is to log.
+            return bool(re.search(r"[ (=]'ab?'", ast.unparse(node)))
         case ast.If(_, body, other) | ast.While(_, body, other):
             quiet = all(_is_quiet(statement, spare) for statement in body + other)
         case _:

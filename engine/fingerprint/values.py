@@ -25,7 +25,7 @@ CODE = (types.FunctionType, type, types.ModuleType)
 _CONNECTIONS = "_thread|threading|_?asyncio|socket|ssl|grpc"
 # Objects that coordinate, pace or report, and so cannot shape a row.
 _INERT = re.compile(
-    rf"({_CONNECTIONS}|logging|_?queue|concurrent|multiprocessing|weakref|_contextvars|tqdm|rich"
+    rf"({_CONNECTIONS}|logging|_?queue|concurrent|multiprocessing|weakref|tqdm|rich"
     r"|loguru|structlog|filelock|tenacity|\w*limit\w*|_io(?!\.(String|Bytes)))\..*|os._Environ"
 )
 # Attributes in which libraries keep what use changes, or how they connect.
@@ -49,6 +49,7 @@ _PARTS = {
     "functools._lru_cache_wrapper": "__wrapped__",
     "prefect.Task": "fn",
     "pydantic.TypeAdapter": "_type _config",
+    "sqlalchemy.symbol": "name",
     "typing.ForwardRef": "__forward_arg__",
     "typing.TypeAliasType": "__name__ __value__",
     "typing_extensions.TypeAliasType": "__name__ __value__",
@@ -169,7 +170,10 @@ class ValueHasher(ABC):
             reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # It has native state that cannot be read.
             state = attributes(value)
-            return [self.items(_lasting(state)), self.origin(is_needed=not state)]
+            return [
+                self.items(_lasting(state)),
+                self.origin(is_needed=not (state or is_a(value, "_contextvars.ContextVar"))),
+            ]
         parts = [reduced] if isinstance(reduced, str) else reduced[1:5]
         parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
         return self.value([_lasting(part) if type(part) is dict else part for part in parts])

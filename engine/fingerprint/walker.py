@@ -32,7 +32,7 @@ _DECLARED = re.compile(
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _HOLDERS = ("__wrapped__", "registry")
-_DATA = ("builtins", "collections", "datetime", "uuid", "random")
+_DATA = ("builtins", "collections", "datetime", "uuid", "random", "itertools", "pathlib")
 VARIES = (
     "{} differs in every process, so a rerun will repeat every call. Give it a fixed value: sort "
     "what comes from a set, seed a generator, and make a time or an id inside the function."
@@ -143,7 +143,7 @@ class Walker(ValueHasher):
         if source := syntax.find_source(code):
             nodes: Any = [*getattr(source.node, "decorator_list", []), source.node.body]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
-            chains, calls = list(syntax.chains(body)), self._scan(body, visible | closure)
+            chains, calls = list(syntax.chains(body)), self._scan(body, visible | closure, code)
             called = set(calls) - set(Counter(chains) - Counter(calls))
             self.reached.append(source.node)
         else:
@@ -164,14 +164,16 @@ class Walker(ValueHasher):
             self.members({k: v for k, v in values.items() if k != "__signature__"}),
         ]
 
-    def _scan(self, tree: ast.AST, names: Names) -> list[Chain]:
+    def _scan(self, tree: ast.AST, names: Names, code: Any = None) -> list[Chain]:
         """Note what some code mentions, and return the names that it calls."""
 
         def look_up(chain: Chain) -> Any:
             return reduce(lambda v, name: attributes(v).get(name), chain[1:], names.get(chain[0]))
 
         earlier = set(self.mentions.modules)
-        self.mentions.add(tree, look_up)
+        parameters = [(n,) for n in code.co_varnames if n not in ("self", "cls")] if code else []
+        given = zip(parameters, self.mentions.given.get(code and code.co_name, ()), strict=False)
+        self.mentions.add(tree, look_up, dict(given))
         for module in sorted(self.mentions.modules - earlier):
             self._import(names, 0, None, "" if "*" in module else module)
         return [syntax.chain_of(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)]
@@ -225,7 +227,7 @@ class Walker(ValueHasher):
         return self._part((key or home, label), label, home, lambda: stand_in or describe())
 
     def _stand_in(self, name: str, value: Any, is_attribute: bool) -> str | None:
-        is_data = type(value).__module__ in _DATA and not isinstance(value, CODE)
+        is_data = type(value).__module__.partition(".")[0] in _DATA and not isinstance(value, CODE)
         self.variables.add((name, is_data, is_attribute))
         return self.state.stand_in(name, is_data, is_attribute) if self.state else None
 

@@ -5,9 +5,12 @@ import json
 import os
 import shutil
 import socket
+import sqlite3
 import sys
+import threading
 import time
 import uuid
+from contextlib import closing
 
 import pytest
 from jobs import run, script
@@ -19,9 +22,10 @@ from prefect_chunks.engine.fingerprint.code import fingerprint_of
 from prefect_chunks.storage.folder import open_folder
 
 HEAD = """
-import functools, os, sqlite3, time, PIL.Image, pyarrow.csv
+import functools, io, os, socket, sqlite3, subprocess, time, PIL.Image, pyarrow.csv
 from pathlib import Path
 def v_in(path): return pyarrow.csv.read_csv(path)["v"][0].as_py()
+def put(path): Path(path).write_text(str(time.time()))
 """
 WORKERS = pytest.mark.parametrize("workers", [0, 1])
 
@@ -153,6 +157,113 @@ def test_a_file_that_only_later_rows_write_fails_no_run_and_costs_nothing(load, 
     assert calls == [2, 2, 1, 0]
 
 
+DATABASES = {
+    "a connection for each call": ("", "db = sqlite3.connect('names.db')"),
+    "a connection that stays open": (
+        "db = sqlite3.connect('names.db', check_same_thread=False)",
+        "",
+    ),
+    "beside one that the step writes": (
+        "own = sqlite3.connect('seen.db', check_same_thread=False, isolation_level=None)\n"
+        "own.execute('create table if not exists seen (n)')",
+        "db = sqlite3.connect('names.db'); own.execute('insert into seen values (1)')",
+    ),
+}
+
+
+def editing(edit):
+    """Makes an edit from outside of the step, between two of its calls. Returns the step's part."""
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def serve():
+        with listener, listener.accept()[0]:
+            edit()
+
+    threading.Thread(target=serve, daemon=True).start()
+    return (
+        "if row['index'] == 1 and value == 1:\n"
+        f"  with socket.create_connection({listener.getsockname()}) as editor: editor.recv(1)"
+    )
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+@pytest.mark.parametrize("way", DATABASES)
+def test_a_database_that_another_changes_during_a_run_leaves_no_stale_row(load, way, mode):
+    with closing(sqlite3.connect("names.db", check_same_thread=False)) as db:
+        db.executescript(f"pragma journal_mode={mode}; create table t as select 1 as v")
+        wait = editing(lambda: db.executescript("update t set v = 2"))
+        f = load(
+            "{}\ndef f(row):\n {}\n".format(*DATABASES[way])
+            + f" [(value,)] = db.execute('select v from t')\n {wait}\n return {{'v': value}}"
+        )
+        with pytest.raises(ChunksError, match=r"the file names\.db changed"):
+            outcome(range(4), f)
+        assert [outcome(range(4), f) for _ in range(2)] == [(4, [2] * 4), (0, [2] * 4)]
+
+
+ONE = "pyarrow.table({'v': [time.time()]})"
+WRITES = {
+    "a program": "subprocess.run(['echo', str(row['index'])])",
+    "a program's output": "subprocess.run(['touch', f\"tables/made_{row['index']}.csv\"])",
+    "a save to memory": "buffer = io.BytesIO(); PIL.Image.new('L', (1, 1)).save(buffer, 'png')",
+    "a native save": f"pyarrow.csv.write_csv({ONE}, f\"tables/made_{{row['index']}}.csv\")",
+    "a native save by a variable": "path = Path('tables') / f\"{row['index']}.out\"\n"
+    f" pyarrow.csv.write_csv({ONE}, path)",
+    "a log": "with open('tables/calls.txt', 'a') as log: log.write('x')",
+    "a helper's write": "put(os.path.join('tables', 'N%d.CSV'.lower() % row['index']))",
+}
+COMPUTED = "v_in(f\"tables/{row['index'] // 9}.csv\")"
+
+
+@pytest.mark.parametrize("read", ["v_in('tables/0.csv')", COMPUTED], ids=["named", "computed"])
+@pytest.mark.parametrize("way", WRITES)
+def test_a_step_that_writes_leaves_no_stale_row_after_an_edit_during_a_run(load, way, read):
+    table(0, 1)
+    wait = editing(lambda: table(0, 2))
+    f = load(f"def f(row):\n value = {read}\n {WRITES[way]}\n {wait}\n return {{'v': value}}")
+    with pytest.raises(ChunksError, match=r"tables/[0*]\.csv changed"):
+        outcome(range(4), f)
+    assert [outcome(range(4), f) for _ in range(2)] == [(4, [2] * 4), (0, [2] * 4)]
+
+
+ALIKE = {"files named alike": f"pyarrow.csv.write_csv({ONE}, f\"tables/{{row['index'] + 1}}.csv\")"}
+
+
+@pytest.mark.parametrize(
+    ("way", "workers"),
+    [*((way, 0) for way in WRITES | ALIKE), ("a helper's write", 2), ("a native save", 2)],
+)
+def test_the_other_files_count_in_a_folder_that_the_step_writes_in(load, way, workers):
+    f = load(f"def f(row):\n {(WRITES | ALIKE)[way]}\n return {{'v': {COMPUTED}}}")
+    options = {"workers": workers, "chunk_size": 1}
+    table(0, 1)
+    assert [outcome(range(n), f, **options)[0] for n in (2, 3, 3)] == [2, 1, 0]
+    table(0, 2)
+    assert outcome(range(3), f, **options) == (3, [2, 2, 2])
+    assert outcome(range(3), f, **options)[0] == 0
+
+
+def test_a_new_file_counts_beside_the_steps_outputs_which_may_be_deleted(load):
+    f = load(
+        f"def f(row):\n {WRITES['a native save']}\n path = f\"tables/{{row['index'] // 9}}.csv\"\n"
+        " return {'v': v_in(path) if os.path.exists(path) else 0}"
+    )
+    table(7, 7)
+    assert outcome(range(2), f) == (2, [0, 0])
+    os.remove("tables/made_0.csv")
+    assert outcome(range(2), f) == (0, [0, 0])
+    table(0, 5)
+    assert outcome(range(2), f) == (2, [5, 5])
+
+
+@pytest.mark.parametrize("way", WRITES | ALIKE)
+def test_outputs_that_another_job_left_are_written_over_at_no_cost(load, way):
+    f = load(f"def f(row):\n {(WRITES | ALIKE)[way]}\n return {{'v': {COMPUTED}}}")
+    table(0, 1)
+    map_direct(range(3), f, "earlier", workers=0)
+    assert [outcome(range(3), f, chunk_size=1)[0] for _ in range(2)] == [3, 0]
+
+
 def test_depends_on_counts_what_cannot_be_seen_even_under_a_pinned_version(load, place):
     f, folder = load("def f(row): return {'v': 1}"), open_folder(place)
     options = {"depends_on": [place, f"{place}/a.txt"], "version": "1"}
@@ -170,7 +281,12 @@ def test_unchanged_files_are_not_read_again_and_a_copy_of_them_costs_no_call(loa
     time.sleep(0.05)  # A file that was written this instant is never trusted by its time.
     outcome(rows, f, workers=1)
     hashed, blocks = [], digests._blocks
-    monkeypatch.setattr(digests, "_blocks", lambda *file: hashed.append(file) or blocks(*file))
+
+    def counted(*file):
+        hashed.append(file)
+        yield from blocks(*file)
+
+    monkeypatch.setattr(digests, "_blocks", counted)
     assert (outcome(rows, f)[0], hashed) == (0, [])
     os.rename("tables", "old")
     shutil.copytree("old", "tables")

@@ -1,0 +1,132 @@
+"""What a step's code and values say, before its first call, about what it reads and writes.
+
+Native code opens files unseen, and a cache that was filled before the run opens none, so what the
+step names counts as well as what it is seen to read.
+"""
+
+import glob
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+from stat import S_ISREG
+from typing import Any
+
+from prefect_chunks.engine.fingerprint.code import Fingerprint
+from prefect_chunks.storage.access import options_for
+from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
+from prefect_chunks.storage.redact import redact
+
+DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
+FILE_NAME = re.compile(r"(?=.{1,1023}$).*\.[A-Za-z]\w{0,10}").fullmatch
+_LITTER = re.compile(r".*(/\.[^/]*|/__pycache__|\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
+
+
+class Scope:
+    def __init__(
+        self,
+        fingerprint: Fingerprint,
+        depends_on: Sequence[str],
+        ignored: Sequence[str],
+        storage_options: Mapping[str, Any],
+    ) -> None:
+        """`ignored` are the absolute paths of the job's source, output and checkpoints."""
+        found, self.code_version = fingerprint.found, fingerprint.code_version
+        self.project, self.mentions, self.label = (
+            found.project,
+            found.mentions,
+            next(iter(found.parts), ""),
+        )
+        self.ignored, self.began_ns = frozenset(ignored), time.time_ns()
+        self.texts = found.texts | self.mentions.texts.keys()
+        self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
+        outputs = self.mentions.outputs("python", "native")
+        self.outputs = {path for path in outputs if re.search(r"[^*]/[^/]*$", path)}
+        """The patterns of the files that the code only writes, where it spells their folder."""
+        self.declared: dict[str, tuple[str, Mapping[str, Any]]] = {}
+        """By name, each URL of `depends_on` and its storage options."""
+        for url in map(os.fspath, depends_on):
+            shown, options = redact(url.removeprefix("file://")), options_for(url, storage_options)
+            if not listing(url, options)[1]:
+                raise UsageError(f"depends_on names {shown}, which holds no file. Nothing was run.")
+            self.declared[f"declared:{self.project.portable(shown)}"] = url, options
+
+        spelled, values = self.mentions.texts.keys() - found.secrets, self.project.environment()
+        self.variables = self.mentions.variables | {
+            t for t in spelled if re.fullmatch("[A-Z_]+_", t)
+        }
+        self.variables |= self.mentions.keys & (values.keys() - os.environ.keys())
+        texts = self.texts | {values.get(name, "") for name in self.variables}
+        texts |= {path for sql in spelled for path in re.findall(r"'([^'\s]+\.\w+)'", sql)}
+        texts = {t.removeprefix("*/") for t in texts if t in spelled or not t.endswith(".py")}
+        paths = _paths(texts, ["", self.project.root])
+        paths |= _paths(filter(FILE_NAME, texts), sorted(filter(os.path.isdir, paths)))
+        paths |= {text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and FILE_NAME(text)}
+        self.named = {
+            self.name_of(path): any(self.files(self.project.local(path)))
+            for path in paths
+            if not (path.endswith(".log") or self.is_left_out(self.project.local(path)))
+        }
+        """The files, folders and patterns that it names, each with whether it held anything."""
+
+    def name_of(self, path: str) -> str:
+        return f"file:{self.project.portable(os.path.normpath(path))}"
+
+    def path_of(self, name: str) -> str:
+        return self.project.local(name.partition(":")[2])
+
+    def is_left_out(self, path: str) -> bool:
+        return self.project.is_machines(path) or not self.ignored.isdisjoint(lineage(path))
+
+    def counts_in_folder(self, path: str) -> bool:
+        """Hidden files, logs, and the files that the code only writes do not."""
+        is_output = any(PurePath(path).match(pattern) for pattern in self.outputs)
+        return not (is_output or path in self.ignored or _LITTER(path))
+
+    def files(self, path: str, is_top: bool = True) -> Iterator[tuple[str, os.stat_result]]:
+        """Each file at a path and its `stat`. Of a job's output, `state.json` tells the content."""
+        try:
+            if S_ISREG((info := os.stat(path)).st_mode):
+                yield from [(path, info)] if info.st_size or not path.endswith("-wal") else []
+                yield from self.files(f"{path}-wal") if DATABASE(path) else ()
+                return
+            if "_versions" in (names := os.listdir(path)):
+                names = ["state.json"] if is_top else []
+            inside = [f"{path}/{name}" for name in names]
+        except (OSError, ValueError):
+            inside = glob.glob(path, recursive=True) if "*" in path else []
+        for entry in filter(self.counts_in_folder, sorted(inside)):
+            yield from self.files(entry, is_top=False)
+
+
+def fits(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a path matches one of some patterns, or lies in a folder that does."""
+    return any(fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in patterns)
+
+
+def lineage(path: str) -> list[str]:
+    """A path and the folders above it."""
+    return [path[: slash.start()] for slash in re.finditer("/|$", path)]
+
+
+def listing(url: str, options: Mapping[str, Any]) -> tuple[Folder, dict[str, Stat]]:
+    """The file at a URL, or the files in the folder there."""
+    parent, name = open_parent(url, options)
+    stat, folder = parent.url != "s3://" and parent.stat(name), open_folder(url, options)
+    return (parent, {name: stat}) if stat else (folder, folder.list())
+
+
+def _paths(texts: Iterable[str], folders: Sequence[str]) -> set[str]:
+    """The texts that name a file, a folder or some files in a folder, in one of these folders."""
+    found = set()
+    for text in texts:
+        text = os.path.expanduser(re.sub(r"^(sqlite:///|file:(//)?)|\?.*", "", text))
+        text = re.sub(r"(/\*)+$", "", re.sub(r"(\{\w*\}|%[sd]|\*)+", "*", text))
+        known = os.path.dirname(text.partition("*")[0]) if "*" in text else text
+        there = [folder for folder in folders if os.path.exists(os.path.join(folder, known))]
+        if there and known.strip("./"):
+            found.add(os.path.join(there[0], text))
+    return found
