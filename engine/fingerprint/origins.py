@@ -22,7 +22,7 @@ def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, di
         outer, last = (frame.f_globals, frame.f_lineno) if frame else ({}, sys.maxsize)
         for name in [name for name, held in list(names.items()) if held is value]:
             source = frame and syntax.find_source(frame.f_code)
-            trees = [source.node] if source else map(syntax.parse, syntax.texts_of(names))
+            trees = [source] if source else map(syntax.parse, syntax.texts_of(names))
             nodes = (node for tree in trees for node in syntax.own_nodes(tree))
             if found := _setting_up(name, [n for n in nodes if getattr(n, "lineno", 0) <= last]):
                 yield ast.Module(found, []), {k: v for k, v in (outer | names).items() if k != name}

@@ -8,7 +8,6 @@ import ast
 import linecache
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -21,11 +20,6 @@ Chain = tuple[str, ...]
 _LAYOUT = {"ctx", "kind", "type_comment", "type_params"}
 
 
-@dataclass
-class Source:
-    node: Function
-
-
 def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -33,42 +27,38 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _text_of(filename: str) -> str:
-    linecache.checkcache(filename)
-    return "".join(linecache.getlines(filename))
-
-
 def texts_of(namespace: Mapping[str, Any]) -> list[str]:
     """A module's source, or the cells that a notebook has run, in order."""
-    return list(namespace.get("_ih") or [_text_of(namespace.get("__file__") or "")])
+    linecache.checkcache(filename := namespace.get("__file__") or "")
+    return list(namespace.get("_ih") or ["".join(linecache.getlines(filename))])
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> ast.Module:
     """The tree of a module or a cell; for a magic such as `%%time`, that of the code inside."""
+    match tree := _compiled(text, ast.PyCF_ONLY_AST):
+        case ast.Module([ast.Expr(ast.Call(called, [_, _, ast.Constant(str(inside))]))]):
+            return parse(inside) if name_of(called) == "run_cell_magic" else tree
+    return tree  # type: ignore[no-any-return]
+
+
+def _compiled(source: Any, flags: int = 0) -> Any:
+    """What cannot be compiled counts as empty."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
+            return compile(source, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
     except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
-    match tree.body:
-        case [ast.Expr(ast.Call(called, [_, _, ast.Constant(str(inside))]))]:
-            return parse(inside) if name_of(called) == "run_cell_magic" else tree
-    return tree
+        return _compiled("", flags)
 
 
 @lru_cache(maxsize=64)
 def _functions(text: str) -> tuple[list[CodeType], list[Function]]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            code = compile(parse(text), "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-    except SyntaxError:
-        return [], []
-    return list(nested(code)), [n for n in ast.walk(parse(text)) if isinstance(n, Function)]
+    nodes = [node for node in ast.walk(parse(text)) if isinstance(node, Function)]
+    return list(nested(_compiled(parse(text)))), nodes
 
 
-def find_source(code: CodeType) -> Source | None:
-    compiled, nodes = _functions(_text_of(code.co_filename))
+def find_source(code: CodeType) -> Function | None:
+    compiled, nodes = _functions(*texts_of({"__file__": code.co_filename}))
     found = [
         node
         for node in (nodes if code in compiled else [])
@@ -78,7 +68,7 @@ def find_source(code: CodeType) -> Source | None:
     if len(found) > 1:  # Lambdas on one line: the innermost whose body holds all the code.
         spots = [(line, column) for line, _, column, end in code.co_positions() if line and end]
         found = [node for node in found if spots and all(_holds(node.body, s) for s in spots)]
-    return Source(found[-1]) if found else None
+    return found[-1] if found else None
 
 
 def _holds(body: Any, spot: tuple[Any, Any]) -> bool:
@@ -103,10 +93,8 @@ def normal(node: Any, name: object = "") -> Any:
         case ast.Expr(ast.Constant(str(text))):
             return text.split()  # A docstring, which can be a prompt. Formatters indent it anew.
         case ast.Dict(keys, values):
-            return [
-                normal(keys),
-                list(map(normal, values, [getattr(k, "value", "") for k in keys])),
-            ]
+            names = [getattr(key, "value", "") for key in keys]
+            return [normal(keys), list(map(normal, values, names))]
         case ast.keyword(keyword, value):
             return [keyword, normal(value, keyword)]
         case ast.Assign(targets, value):

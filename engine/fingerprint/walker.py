@@ -80,9 +80,8 @@ class Walker(ValueHasher):
 
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
-        if type(value) is not FunctionType or not (
-            _home(value) and self.project.owns(_home(value))
-        ):
+        home = _home(value) if type(value) is FunctionType else ""
+        if not (home and self.project.owns(home)):
             return self.value(value)
         name = value.__code__.co_qualname.rpartition("<locals>.")[2]
         return self._part(value, name, value.__module__, partial(self._function, value))
@@ -141,11 +140,11 @@ class Walker(ValueHasher):
         local = {name for b in blocks for name in b.co_varnames + b.co_cellvars + b.co_freevars}
         visible = {k: v for k, v in names.copy().items() if k in outer or k not in local}
         if source := syntax.find_source(code):
-            nodes: Any = [*getattr(source.node, "decorator_list", []), source.node.body]
+            nodes: Any = [*getattr(source, "decorator_list", []), source.body]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
             chains, calls = list(syntax.chains(body)), self._scan(body, visible | closure, code)
             called = set(calls) - set(Counter(chains) - Counter(calls))
-            self.reached.append(source.node)
+            self.reached.append(source)
         else:
             tree, chains, called = syntax.bytecode(code), [*zip(outer | local)], set()
             self.unseen.update(local, *(block.co_names for block in blocks))

@@ -34,7 +34,7 @@ def _names_read(call: Any, position: int = 0) -> Iterator[str | None]:
         yield from _names_read(call.__func__, position + 1)
     elif isinstance(call, FunctionType):
         source = find_source(call.__code__)
-        yield from _uses(source.node, position) if source else [None]
+        yield from _uses(source, position) if source else [None]
     else:
         method = inspect.getattr_static(call if inspect.isclass(call) else type(call), "__call__")
         yield from _names_read(method, position + 1) if isinstance(method, FunctionType) else [None]
