@@ -8,7 +8,6 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import Project, distribution_of
@@ -20,44 +19,26 @@ from prefect_chunks.storage.checksums import digest
 _changed_by_calls: dict[tuple[Any, str, str], str | None] = {}
 
 
-@dataclass(repr=False)
 class Fingerprint:
-    code: dict[str, str]
-    """By label, digests of the code and of the values that it reaches."""
-    arguments: dict[str, str]
-    code_version: str
-    arguments_version: str
-    libraries: dict[str, str]
-    """The versions of the installed distributions that the code uses. They are in no hash."""
-    warnings: list[str]
-    secrets: set[str]
-    found: Walker
+    """Of some functions and their keyword arguments, which it leaves unchanged."""
+
+    def __init__(self, functions: Sequence[Any], arguments: Mapping[str, Any]) -> None:
+        self.found = found = walk(functions, arguments)
+        self.code, self.arguments = dict[str, str](), dict[str, str]()
+        """By label, digests of the code and the values that it reaches, and of the arguments."""
+        for label, now in found.parts.items():
+            # What another step's calls did is undone only where this one writes too, as to a cache.
+            owner = None if found.state and label in found.state.written else _codes(functions)
+            if first := _changed_by_calls.get((owner, label, now), now):
+                (self.code if label in found.code_labels else self.arguments)[label] = first
+        self.code_version = digest(sorted(self.code.values()))[:16]
+        self.arguments_version = digest(sorted(self.arguments.values()))[:16]
+        self.libraries = dict(filter(None, map(distribution_of, sorted(found.packages))))
+        """The versions of the installed distributions that the code uses. They are in no hash."""
+        self.warnings, self.secrets = sorted(found.warnings), found.secrets
 
 
-def fingerprint_of(functions: Sequence[Any], arguments: Mapping[str, Any]) -> Fingerprint:
-    """The fingerprint of some functions and their keyword arguments, which it leaves unchanged."""
-    found, parts = walk(functions, arguments), dict[str, str]()
-    for label, now in found.parts.items():
-        # What another step's calls did is undone only where this one writes too, as to a cache.
-        owner = None if found.state and label in found.state.written else _codes(functions)
-        if first := _changed_by_calls.get((owner, label, now), now):
-            parts[label] = first
-    code = {label: part for label, part in parts.items() if label in found.code_labels}
-    given = {label: part for label, part in parts.items() if label not in code}
-    versions = [digest(sorted(some.values()))[:16] for some in (code, given)]
-    libraries = dict(
-        item for name in sorted(found.packages) for item in distribution_of(name).items()
-    )
-    return Fingerprint(
-        code,
-        given,
-        versions[0],
-        versions[1],
-        libraries,
-        sorted(found.warnings),
-        found.secrets,
-        found,
-    )
+fingerprint_of = Fingerprint
 
 
 @contextmanager
@@ -68,10 +49,8 @@ def calling_here(
     try:
         yield
     finally:
-        first = fingerprint.code | fingerprint.arguments
-        for label, now in (
-            walk(functions, arguments).parts.items() - fingerprint.found.parts.items()
-        ):
+        first, last = fingerprint.code | fingerprint.arguments, walk(functions, arguments).parts
+        for label, now in last.items() - fingerprint.found.parts.items():
             for owner in (None, _codes(functions)):
                 _changed_by_calls[owner, label, now] = first.get(label)
 

@@ -47,14 +47,18 @@ class Digests:
 
     def writers(self, name: str) -> str:
         """The versions of the step's code that some process, in any run, has found to write this."""
-        return self.known.get(f"{self.scope.label} writes {name}", ("", ""))[0]
+        return self.known.get(self._note(name), ("", ""))[0]
 
     def is_written(self, name: str) -> bool:
         return self.scope.code_version in self.writers(name)
 
     def note_written(self, name: str) -> None:
         versions = sorted({*self.writers(name).split(), self.scope.code_version})
-        self.known[f"{self.scope.label} writes {name}"] = " ".join(versions), ""
+        self.known[self._note(name)] = " ".join(versions), ""
+
+    def _note(self, name: str) -> str:
+        subject = self.scope.name_of(self.scope.path_of(name)) if name[:5] == "file:" else name
+        return f"{self.scope.label} writes {subject}"
 
     def _variable(self, name: str) -> str:
         """As settings classes read it: in any case, and with `NAME__PART`. `APP_` is `APP_*`."""

@@ -29,20 +29,22 @@ class Mentions:
         self.given: dict[str, list[str]] = {}
         """By the name of a function, the arguments of the last call of it."""
         self.commits = False
+        self.of_setup: set[str] = set()
+        """The texts that are only in statements that built an object, and so not used by a call."""
 
     def targets_of(self, *ways: str) -> set[str]:
-        return {_anywhere(target) for target, way in self.targets.items() if way in ways}
+        """Patterns for the absolute paths that it writes to, in these ways or in any."""
+        return {_anywhere(text) for text, way in self.targets.items() if way in ways or not ways}
 
     def outputs(self, *ways: str) -> set[str]:
         """The targets that it only writes: it spells the paths that fit them in one way."""
-        found = set()
-        for target in self.targets_of(*ways) - {"*"}:
-            patterns = {"*/": f"*/{os.path.basename(target)}"}  # If the folder is not known.
-            alike = (
-                t for t in self.texts if fnmatchcase(_anywhere(t), patterns.get(t[:2], target))
-            )
-            if len({variable for text in alike for variable in self.texts[text]}) <= 1:
-                found.add(target)
+        return {t for t in self.targets_of(*ways) - {"*"} if len(self._spellings(t)) <= 1}
+
+    def _spellings(self, target: str) -> set[str]:
+        found, in_any_folder = set(), f"*/{os.path.basename(target)}"
+        for text, last_parts in self.texts.items():
+            if fnmatchcase(_anywhere(text), in_any_folder if text.startswith("*/") else target):
+                found |= last_parts
         return found
 
     def add(self, node: ast.AST, look_up: LookUp, local: dict[Chain, str]) -> None:
@@ -68,6 +70,7 @@ class Mentions:
                 self._add_targets(node, lambda chain: local.get(chain) or look_up(chain))
         if (text := _spell(node, look_up)).strip("*") and text != look_up(("__file__",)):
             last_part = re.split("/|, ", ast.unparse(node))[-1] if "*" in text else ""
+            self.of_setup.discard(text)
             self.texts[text].add(re.sub(r"\bf'|\W", "", last_part))
             children = [child for child in children if "*" in _spell(child, look_up)]
         for child in children:
@@ -80,7 +83,7 @@ class Mentions:
         if re.search("write_(text|bytes)$", called):
             self.targets.setdefault(_spell(getattr(call.func, "value", call), look_up), "python")
         elif name_of(call) == "open" and modes & {"w", "wb", "a", "ab"}:
-            path = given[0] if called == "open" else getattr(call.func, "value", call)
+            path = given[0] if called == "open" and given else getattr(call.func, "value", call)
             self.targets.setdefault(_spell(path, look_up), "python")
         elif (is_program := _PROGRAM.search(called)) or _SAVES.search(called):
             texts = {_spell(node, look_up) for node in given or [k.value for k in call.keywords]}
@@ -89,9 +92,8 @@ class Mentions:
                 self.texts.setdefault(word, set())
             # A file that a program is given by its full name is as likely to be read as written.
             paths = {t for t in texts if re.search("[/.]", t) and ("*" in t or not is_program)}
-            self.targets |= dict.fromkeys(
-                paths or texts & {"*"}, "program" if is_program else "native"
-            )
+            way = "program" if is_program else "native"
+            self.targets |= dict.fromkeys(paths or texts & {"*"}, way)
         else:
             self.given[name_of(call)] = [_spell(node, look_up) for node in call.args]
 

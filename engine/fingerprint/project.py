@@ -43,10 +43,10 @@ class Project:
 
     def portable(self, text: str) -> str:
         """A path as it would be on any machine. Other text is unchanged."""
-        if not text.startswith("/"):
-            return text
-        places = {self.root: "<project>", os.path.expanduser("~"): "~"}
-        return next((n + text[len(p) :] for p, n in places.items() if is_under(text, p)), text)
+        if is_under(text, self.root):
+            return "<project>" + text[len(self.root) :]
+        is_at_home = text.startswith("/") and is_under(text, home := os.path.expanduser("~"))
+        return "~" + text[len(home) :] if is_at_home else text
 
     def local(self, path: str) -> str:
         """The absolute path on this machine of a `portable` or relative one."""
@@ -104,12 +104,12 @@ def _from_source(site: str) -> set[str]:
 
 
 @cache
-def distribution_of(package: str) -> dict[str, str]:
+def distribution_of(package: str) -> tuple[str, str] | None:
     """The name and version of what installed a package. `importlib.metadata` takes far longer."""
     found = _INSTALLED.match(_file_of(package))
     records = Path(found[1]).glob("*.dist-info/RECORD") if found else ()
     for record in sorted(records, key=lambda record: package not in record.parent.name.lower()):
-        if re.search(rf"\n{package}(/|\.py,|\.\w+-)", "\n" + record.read_text("latin-1")):
+        if re.search(rf"(?m)^{package}(/|\.py,|\.\w+-)", record.read_text("latin-1")):
             name, _, version = record.parent.stem.partition("-")
-            return {name.replace("_", "-").lower(): version}
-    return {}
+            return name.replace("_", "-").lower(), version
+    return None

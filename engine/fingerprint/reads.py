@@ -13,11 +13,12 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import events
 from prefect_chunks.engine.fingerprint.digests import ABSENT, SETTINGS, Digests
-from prefect_chunks.engine.fingerprint.scope import DATABASE, FILE_NAME, Scope, fits
+from prefect_chunks.engine.fingerprint.scope import DATABASE, EXTENSION, Scope, fits, is_file_name
 from prefect_chunks.engine.fingerprint.writes import Writes
 
 __all__ = ["Digests", "Reads", "Recorder", "describe", "is_declared", "scope_of"]
-Reads, scope_of = dict[str, str], Scope
+Reads = dict[str, str]
+scope_of = Scope
 CHANGED = "changed during the run"
 _OF_MACHINE = re.compile(r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS)")
 _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
@@ -25,7 +26,7 @@ _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
 
 def describe(name: str) -> str:
     kind, _, subject = name.replace("<project>/", "").partition(":")
-    is_file = FILE_NAME(subject) or os.path.isfile(subject)
+    is_file = is_file_name(subject) or os.path.isfile(subject)
     noun = "environment variable" if kind == "env" else "file" if is_file else "folder"
     return f"the content of {subject}" if "*" in subject else f"the {noun} {subject}"
 
@@ -45,7 +46,7 @@ class Recorder:
         """For every read, its digest when it was first made, or `CHANGED`."""
         self._whole, self._named = set[str](), set(self.scope.named)
         """What binds the step: seen, and maybe unseen unless rows name the files in it."""
-        self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{n[5:]}/") for n in self._writes.folders)
+        self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{n[5:]}/") for n in self.scope.folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
         for name in self.scope.declared:
@@ -59,11 +60,14 @@ class Recorder:
 
     def start(self, values: Any) -> Any:
         """Call this before a call, in its thread or task, with its row or batch as stored."""
-        cells, seen = [*values.values()] if values else [], set[str]()
+        cells = [*values.values()] if values else []
         reads: Reads = {}
         for cell in cells:
-            if ("." in cell[-12:-1]) if type(cell) is str else type(cell) in (list, dict):
+            if (kind := type(cell)) is list and cell:
+                kind = list if type(cell[0]) not in (int, float) else int
+            if kind is list or kind is dict or (kind is str and EXTENSION(cell[-12:])):
                 reads |= {name: self._digest(name) for name in self._named_by(cell)}
+        seen: set[str] = set()
         return events.current_call.set((self, seen)), cells, reads, seen
 
     def stop(self, token: Any) -> Reads | None:
@@ -85,7 +89,7 @@ class Recorder:
             if name in self._writes:
                 del reads[name]
             elif reads[name] != ABSENT:
-                self._named -= {n for n, at in self._writes.folders.items() if fits(path, [at])}
+                self._named -= {n for n, at in self.scope.folders.items() if fits(path, [at])}
         return reads or None
 
     def reads(self) -> Reads:
@@ -123,6 +127,9 @@ class Recorder:
                 self._digests.note_written(f"env:{variable}")
                 if module.startswith("dotenv"):  # The file has overridden the shell.
                     self._bind("file:<project>/.env", self._whole)
+        elif action == "read" and (name := self.scope.name_of(subject)) in self._whole:
+            if name not in self._writes:
+                self._digest(name)
         elif self.scope.is_left_out(path := os.path.abspath(subject)):
             return
         elif action == "written":
@@ -174,16 +181,13 @@ class Recorder:
         # A file that is not here is on the flow's machine alone, if this is a cluster's.
         elif name not in self._writes and (changes or name in self._first or is_new):
             self._digest(name)
-        if path not in changes and self._writes.may_reach(name):
-            for other in self._writes.others(changes) - self._named:
-                self._named.add(other)
-                self._check_unseen(other)
+        for other in () if path in changes else self._writes.spared(name, changes) - self._named:
+            self._named.add(other)  # In a folder that the step writes in, files count one by one.
+            self._check_unseen(other)
 
     def _named_by(self, cell: Any) -> Iterator[str]:
         """The files that a value names by itself, or inside a folder that the step names."""
-        texts = [
-            t for t in _flat([cell], (str,)) if "." in t[-12:] and FILE_NAME(t) and "://" not in t
-        ]
+        texts = [t for t in _flat([cell]) if type(t) is str and is_file_name(t) and "://" not in t]
         for path in {os.path.join(folder, t) for t in texts for folder in ("", *self._starts)}:
             local = self.scope.project.local(path)
             may_appear = "/" in path and os.path.isdir(os.path.dirname(local))
@@ -200,12 +204,12 @@ class Recorder:
         return self._first[name]
 
 
-def _flat(cells: Iterable[Any], kinds: tuple[type, ...] = (str, int)) -> Iterator[Any]:
+def _flat(cells: Iterable[Any]) -> Iterator[Any]:
     """The texts and whole numbers among some values, other than those of vectors and stored media."""
     for cell in cells:
-        if type(cell) in kinds:
+        if type(cell) in (str, int):
             yield cell
         elif type(cell) is dict and not cell.get("bytes"):
-            yield from _flat(cell.values(), kinds)
-        elif type(cell) is list and cell and type(cell[0]) in (*kinds, list, dict, type(None)):
-            yield from _flat(cell, (str,) if type(cell[0]) is list else kinds)
+            yield from _flat(cell.values())
+        elif type(cell) is list and cell and type(cell[0]) is not float:
+            yield from _flat(c for c in cell if not (type(c) is list and c and type(c[0]) is int))

@@ -21,7 +21,7 @@ from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
 from prefect_chunks.storage.redact import redact
 
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
-FILE_NAME = re.compile(r"(?=.{1,1023}$).*\.[A-Za-z]\w{0,10}").fullmatch
+EXTENSION = re.compile(r"\.[A-Za-z]\w*$").search
 _LITTER = re.compile(r".*(/\.[^/]*|/__pycache__|\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
 
 
@@ -63,14 +63,19 @@ class Scope:
         texts |= {path for sql in spelled for path in re.findall(r"'([^'\s]+\.\w+)'", sql)}
         texts = {t.removeprefix("*/") for t in texts if t in spelled or not t.endswith(".py")}
         paths = _paths(texts, ["", self.project.root])
-        paths |= _paths(filter(FILE_NAME, texts), sorted(filter(os.path.isdir, paths)))
-        paths |= {text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and FILE_NAME(text)}
+        paths |= _paths(filter(is_file_name, texts), sorted(filter(os.path.isdir, paths)))
+        paths |= {
+            text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)
+        }
         self.named = {
             self.name_of(path): any(self.files(self.project.local(path)))
             for path in paths
             if not (path.endswith(".log") or self.is_left_out(self.project.local(path)))
         }
         """The files, folders and patterns that it names, each with whether it held anything."""
+        local = {name: self.path_of(name) for name in self.named}
+        self.folders = {name: at for name, at in local.items() if "*" in at or os.path.isdir(at)}
+        self.single_files = {*local.values()} - {*self.folders.values()}
 
     def name_of(self, path: str) -> str:
         return f"file:{self.project.portable(os.path.normpath(path))}"
@@ -100,6 +105,10 @@ class Scope:
             inside = glob.glob(path, recursive=True) if "*" in path else []
         for entry in filter(self.counts_in_folder, sorted(inside)):
             yield from self.files(entry, is_top=False)
+
+
+def is_file_name(text: str) -> bool:
+    return len(text) < 1024 and bool(EXTENSION(text[-12:]))
 
 
 def fits(path: str, patterns: Iterable[str]) -> bool:

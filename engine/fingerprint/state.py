@@ -41,9 +41,7 @@ class Uses:
         unread: set[ast.AST] = set()
         for target, node in [(t, n) for n in nodes for t in _targets(n)]:
             name, value = name_of(target), getattr(node, "value", None) or node
-            group = getattr(
-                getattr(node, "targets", [node])[0], "elts", []
-            )  # As in `a, b = 0, []`.
+            group = getattr(getattr(node, "targets", [node])[0], "elts", [])  # In `a, b = 0, []`.
             if isinstance(value, ast.Tuple) and target in group and len(group) == len(value.elts):
                 value = value.elts[group.index(target)]
             is_keyed = isinstance(target, ast.Subscript)
@@ -84,18 +82,12 @@ class State:
         self._step = [found for found in every if not found.title.endswith("init__")]
         self._read = unseen.union(*(found.read for found in every))
         self.varying = {name for found in every for name, v in found.assigned if is_varying(v)}
-        nodes = (node for tree in reached for node in ast.walk(tree))
-        self._totals = {name_of(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
         self.written = {name for found in self._step for name in found.written}
 
     def stand_in(self, name: str, is_data: bool, is_attribute: bool) -> str | None:
         """What counts in place of a variable's value, or None if the value does."""
         # A library that is handed an object may read any attribute of it.
-        if (
-            is_data
-            and name not in self._read
-            and (not is_attribute or name in self.varying | self._totals)
-        ):
+        if is_data and name not in self._read and (not is_attribute or name in self.varying):
             return "unread"
         writers = self._callers({u.title for u in self._step if name in u.written}, "read")
         return self._start(name) if writers & self._roots else None

@@ -49,7 +49,6 @@ _PARTS = {
     "functools._lru_cache_wrapper": "__wrapped__",
     "prefect.Task": "fn",
     "pydantic.TypeAdapter": "_type _config",
-    "sqlalchemy.symbol": "name",
     "typing.ForwardRef": "__forward_arg__",
     "typing.TypeAliasType": "__name__ __value__",
     "typing_extensions.TypeAliasType": "__name__ __value__",
@@ -142,11 +141,9 @@ class ValueHasher(ABC):
             return self.value(value.name)
         shared = [getattr(sys.modules.get(m), "random", None) for m in ("random", "numpy.random")]
         is_inert = any(value is getattr(draw, "__self__", None) for draw in shared)
-        return (
-            "inert"
-            if is_inert or _INERT.fullmatch(names[0])
-            else [kind.__name__, self._state(value)]
-        )
+        if is_inert or _INERT.fullmatch(names[0]):
+            return "inert"
+        return [kind.__name__, self._state(value)]
 
     def _state(self, value: Any) -> Any:
         """What counts of a library's object."""

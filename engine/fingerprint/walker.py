@@ -250,7 +250,9 @@ class Walker(ValueHasher):
 
     def origin(self, is_needed: bool) -> Any:
         for tree, names in builders(self.holders[::-1], self.project):
+            of_calls = self.mentions.texts.keys() - self.mentions.of_setup
             self._scan(tree, names)
+            self.mentions.of_setup = self.mentions.texts.keys() - of_calls
             self.unseen.update(*syntax.chains(tree))
             return [syntax.normal(tree), self._read(syntax.chains(tree), names)]
         if not is_needed:

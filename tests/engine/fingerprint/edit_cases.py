@@ -111,6 +111,51 @@ f = Job("tables")""",
         "config.json": '{"rates": "tables/r.csv"}',
         "tables/r.csv": RATES,
     },
+    "a prompt that settings name, behind a warm cache": {
+        "job.py": """
+            @functools.cache
+            def prompt(): return Path(json.load(open("config.json"))["prompt"]).read_text()
+            prompt()
+            def f(row): return prompt()""",
+        "config.json": '{"prompt": "texts/ask.md"}',
+        "texts/ask.md": "«Ask¦Tell»",
+    },
+    "a native read under a folder that is computed": {
+        "job.py": NATIVE
+        + "def f(row): return rate(Path(__file__).parents[0] / 'tables' / 'r.csv')",
+        "tables/r.csv": RATES,
+    },
+    "a native read in one folder and a write in another, both attributes": {
+        "job.py": NATIVE
+        + """
+class f:
+    def __init__(self, source="tables", target="made"):
+        self.source, self.target = Path(source), Path(target)
+    def __call__(self, row):
+        self.target.mkdir(exist_ok=True)
+        pyarrow.csv.write_csv(pyarrow.table({"n": [1]}), self.target / f"{row['index']}.csv")
+        return rate(next(self.source.iterdir()))""",
+        "tables/r.csv": RATES,
+    },
+    "a script that the step runs": {
+        "job.py": "def f(row): return subprocess.check_output([sys.executable, '-S', 'tool.py'])",
+        "tool.py": "print(«1¦2»)",
+    },
+    "a file in a shell's command": {
+        "job.py": "def f(row): return subprocess.check_output('sh tool.sh', shell=True)",
+        "tool.sh": "echo «1¦2»",
+    },
+    "a context variable": "import contextvars\nTONE = contextvars.ContextVar('t', default='«a¦b»')\n"
+    "def f(row): return TONE.get()",
+    "an option that the step raises and only a library reads": """
+        @dataclasses.dataclass
+        class Options:
+            limit: int
+        OPTIONS = Options(«1¦5»)
+        def f(row):
+            options = dataclasses.replace(OPTIONS)
+            options.limit += 1
+            return dataclasses.asdict(options)""",
     "another job's output": """
         import prefect_chunks
         prefect_chunks.map_direct([{"n": «1¦2»}], None, "first", workers=0)
@@ -411,6 +456,34 @@ LEAVES_ROWS = {
             LOG.info(f"{RUN} {DAY}: {elapsed:.1f} s")
             BAR.update()
             return 1""",
+    "a log that is named by the time": """
+        LOG = HERE / f"run_{time.time_ns()}.jsonl"
+        def f(row):
+            with LOG.open("a") as log: log.write("called")
+            return 1""",
+    "a counter that is logged": """
+        import itertools
+        CALLS = itertools.count()
+        def f(row):
+            logging.info("call %d", next(CALLS))
+            return 1
+        if TRIAL: f({})""",
+    "answers in a database that the script made": """
+        DB = sqlite3.connect("answers.db", check_same_thread=False)
+        DB.executescript("pragma journal_mode=wal; create table if not exists answers (n)")
+        def f(row):
+            with DB: DB.execute("INSERT OR REPLACE INTO answers VALUES (?)", [time.time()])
+            return 1""",
+    "answers in DuckDB": """
+        import duckdb
+        DB = duckdb.connect("answers.duckdb")
+        DB.execute("create table if not exists answers (n double)")
+        def f(row):
+            DB.execute("insert into answers values (?)", [time.time()])
+            return 1""",
+    "a comment in a script that starts a program": """
+        def f(row): return subprocess.run(["true", Path(__file__).name]).returncode
+        UNUSED = «1¦2»""",
     "a start time in an attribute": """
         class Job:
             def __init__(self): self.began, self.done = time.time(), 0

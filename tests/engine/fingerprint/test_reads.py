@@ -163,6 +163,11 @@ DATABASES = {
         "db = sqlite3.connect('names.db', check_same_thread=False)",
         "",
     ),
+    "a connection that the script set up": (
+        "db = sqlite3.connect('names.db', check_same_thread=False)\n"
+        "db.executescript('create table if not exists t (v); insert into t select 0 where 0')",
+        "",
+    ),
     "beside one that the step writes": (
         "own = sqlite3.connect('seen.db', check_same_thread=False, isolation_level=None)\n"
         "own.execute('create table if not exists seen (n)')",
