@@ -15,6 +15,8 @@ LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
 _SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
+# Any other file that a program is given by its full name is as likely to be read as written.
+_WRITTEN_BY_PROGRAM = re.compile(r"\*|(^|/)(te?mp|out|output|scratch)[\d_.-][^/]*$").search
 
 
 class Mentions:
@@ -28,6 +30,8 @@ class Mentions:
         """The paths that it writes to, each by "python", "native" code or another "program"."""
         self.given: dict[str, list[str]] = {}
         """By the name of a function, the arguments of the last call of it."""
+        self.sources: set[str] = set()
+        """Patterns for the files that it passes to any other call, which presumably reads them."""
         self.commits = False
         self.of_setup: set[str] = set()
         """The texts that are only in statements that built an object, and so not used by a call."""
@@ -90,12 +94,13 @@ class Mentions:
             for word in " ".join(texts).split() if is_program else ():  # As in a shell's command.
                 texts.add(word)
                 self.texts.setdefault(word, set())
-            # A file that a program is given by its full name is as likely to be read as written.
-            paths = {t for t in texts if re.search("[/.]", t) and ("*" in t or not is_program)}
+            paths = {text for text in texts if re.search("[/.]", text)}
+            paths = set(filter(_WRITTEN_BY_PROGRAM, paths)) if is_program else paths
             way = "program" if is_program else "native"
-            self.targets |= dict.fromkeys(paths or texts & {"*"}, way)
-        else:
-            self.given[name_of(call)] = [_spell(node, look_up) for node in call.args]
+            self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
+        elif name_of(call) not in _JOINS:
+            self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
+            self.sources.update(_anywhere(text) for text in passed if os.path.splitext(text)[1])
 
 
 def _anywhere(text: str) -> str:

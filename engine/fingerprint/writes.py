@@ -16,7 +16,7 @@ from prefect_chunks.engine.fingerprint.scope import DATABASE, fits, lineage
 _CACHE = re.compile(r"(?i)cache|/\.\w").search
 _WRITTEN_TABLE = re.compile(
     r"(?i)\b(?:(?:insert|replace|merge)(?: or \w+)?\s+into|update(?=\s+\S+\s+set\s)|delete\s+from"
-    r"""|create(?: or replace)? table(?! if))\s+["`]?(?:\w+\.)?([\w*]+)"""
+    r"""|create(?: or replace)? table(?! if))\s+["`]?(?:\w+\.)?([\w*%{}]+)"""
 )
 
 
@@ -52,12 +52,20 @@ class Writes:
         """Add a file that has changed unseen, if that was the step's doing."""
         if DATABASE(path := path.removesuffix("-wal")):
             is_own = self._is_usual(path) or self._writes_a_table_of(path)
-        elif path in self._scope.single_files:  # It is not one of those whose names are computed.
-            is_own = fits(path, (t for t in self._unseen if "*" not in os.path.basename(t)))
-        else:  # A write to a path of which nothing is known explains only a new file.
-            is_own = fits(path, self._unseen - {"*"} if path in self._earlier else self._unseen)
+        else:
+            is_own = fits(path, self._candidates(path))
         if is_new or is_own or (self._unseen and self._is_usual(path)):
             self.add(path)
+
+    def _candidates(self, path: str) -> set[str]:
+        """The targets that may stand for a file. `*` is one of which nothing is known."""
+        mentions, found = self._scope.mentions, self._unseen
+        is_single = path in self._scope.single_files
+        if is_single:  # The step names it in full, so its name is not one that is computed.
+            found = {target for target in found if "*" not in os.path.basename(target)}
+            found |= mentions.targets_of("native") & {"*"}
+        is_read = (is_single or path in self._earlier) and fits(path, mentions.sources)
+        return found - {"*"} if is_read else found
 
     def spared(self, folder: str, changes: dict[str, int]) -> set[str]:
         """If the step writes in a folder or may, the names of those files in it that are not its own.
@@ -81,9 +89,8 @@ class Writes:
         import sqlite3
 
         texts = self._scope.texts - self._scope.mentions.of_setup
-        if not (
-            tables := {name.lower() for text in texts for name in _WRITTEN_TABLE.findall(text)}
-        ):
+        found = (name.lower() for text in texts for name in _WRITTEN_TABLE.findall(text))
+        if not (tables := {re.sub("[%{].*", "*", name) for name in found}):
             return self._scope.mentions.commits
         try:
             with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)) as database:

@@ -243,6 +243,8 @@ def test_the_other_files_count_in_a_folder_that_the_step_writes_in(load, way, wo
     options = {"workers": workers, "chunk_size": 1}
     table(0, 1)
     assert [outcome(range(n), f, **options)[0] for n in (2, 3, 3)] == [2, 1, 0]
+    os.remove("out/_versions/digests.json")  # A kill loses what the run has learned of its writes.
+    assert outcome(range(3), f, **options)[0] == 0
     table(0, 2)
     assert outcome(range(3), f, **options) == (3, [2, 2, 2])
     assert outcome(range(3), f, **options)[0] == 0
@@ -267,6 +269,30 @@ def test_outputs_that_another_job_left_are_written_over_at_no_cost(load, way):
     table(0, 1)
     map_direct(range(3), f, "earlier", workers=0)
     assert [outcome(range(3), f, chunk_size=1)[0] for _ in range(2)] == [3, 0]
+
+
+UNSPELLED = {
+    "a path from a function": "def where(n): return Path('tables', f'{n}.out')\n"
+    f"def f(row):\n pyarrow.csv.write_csv({ONE}, where(row['index']))\n return {{'v': V}}",
+    "a command in a variable": "def f(row):\n"
+    " command = ['touch', 'tables/%d.out' % row['index']]\n subprocess.run(command)\n return {'v': V}",
+    "a program's scratch file": "def f(row):\n subprocess.run(['touch', 'tmp.wav'])\n return {'v': V}",
+    "a file in an attribute": "class f:\n def __init__(self, path='state.csv'): self.path = path\n"
+    f" def __call__(self, row):\n  pyarrow.csv.write_csv({ONE}, self.path)\n  return {{'v': V}}",
+    "a table whose name is filled in": "db = sqlite3.connect('log.db', check_same_thread=False)\n"
+    "db.execute('create table if not exists calls (n)')\n"
+    "def f(row):\n with db: db.execute('insert into %s values (1)' % 'calls')\n return {'v': V}",
+}
+
+
+@pytest.mark.parametrize("way", UNSPELLED)
+def test_a_write_to_a_path_that_the_code_does_not_spell_fails_no_run(load, way):
+    f = load(f"V = 1\n{UNSPELLED[way]}")
+    table(0, 1)
+    map_direct(range(3), f, "earlier", workers=0)
+    assert [outcome(range(3), f)[0] for _ in range(2)] == [3, 0]
+    sys.modules[f.__module__].V = 2
+    assert [outcome(range(3), f) for _ in range(2)] == [(3, [2] * 3), (0, [2] * 3)]
 
 
 def test_depends_on_counts_what_cannot_be_seen_even_under_a_pinned_version(load, place):
