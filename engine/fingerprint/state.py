@@ -15,7 +15,7 @@ from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_node
 _CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
-_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random"
+_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
 _EMPTY = f"{_CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
     rf"\b({_CLOCKS}|uuid[14]|getpid|mkdtemp|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
@@ -41,9 +41,7 @@ class Uses:
         unread: set[ast.AST] = set()
         for target, node in [(t, n) for n in nodes for t in _targets(n)]:
             name, value = name_of(target), getattr(node, "value", None) or node
-            group = getattr(
-                getattr(node, "targets", [node])[0], "elts", []
-            )  # As in `a, b = 0, []`.
+            group = getattr(getattr(node, "targets", [node])[0], "elts", [])  # In `a, b = 0, []`.
             if isinstance(value, ast.Tuple) and target in group and len(group) == len(value.elts):
                 value = value.elts[group.index(target)]
             is_keyed = isinstance(target, ast.Subscript)
@@ -146,6 +144,8 @@ def _is_quiet(node: ast.AST, spare: set[str]) -> bool:
     match node:
         case ast.Expr(ast.Call() as call) | ast.Expr(ast.Await(ast.Call() as call)):
             quiet = _only({name_of(call)}, _REPORTS) and "file=" not in ast.unparse(call)
+        case ast.Call() if name_of(node) == "open":  # To append to a file is to log.
+            return bool(re.search(r"[ (=]'ab?'", ast.unparse(node)))
         case ast.If(_, body, other) | ast.While(_, body, other):
             quiet = all(_is_quiet(statement, spare) for statement in body + other)
         case _:

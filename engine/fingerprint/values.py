@@ -25,7 +25,7 @@ CODE = (types.FunctionType, type, types.ModuleType)
 _CONNECTIONS = "_thread|threading|_?asyncio|socket|ssl|grpc"
 # Objects that coordinate, pace or report, and so cannot shape a row.
 _INERT = re.compile(
-    rf"({_CONNECTIONS}|logging|_?queue|concurrent|multiprocessing|weakref|_contextvars|tqdm|rich"
+    rf"({_CONNECTIONS}|logging|_?queue|concurrent|multiprocessing|weakref|tqdm|rich"
     r"|loguru|structlog|filelock|tenacity|\w*limit\w*|_io(?!\.(String|Bytes)))\..*|os._Environ"
 )
 # Attributes in which libraries keep what use changes, or how they connect.
@@ -141,11 +141,9 @@ class ValueHasher(ABC):
             return self.value(value.name)
         shared = [getattr(sys.modules.get(m), "random", None) for m in ("random", "numpy.random")]
         is_inert = any(value is getattr(draw, "__self__", None) for draw in shared)
-        return (
-            "inert"
-            if is_inert or _INERT.fullmatch(names[0])
-            else [kind.__name__, self._state(value)]
-        )
+        if is_inert or _INERT.fullmatch(names[0]):
+            return "inert"
+        return [kind.__name__, self._state(value)]
 
     def _state(self, value: Any) -> Any:
         """What counts of a library's object."""
@@ -169,7 +167,10 @@ class ValueHasher(ABC):
             reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # It has native state that cannot be read.
             state = attributes(value)
-            return [self.items(_lasting(state)), self.origin(is_needed=not state)]
+            return [
+                self.items(_lasting(state)),
+                self.origin(is_needed=not (state or is_a(value, "_contextvars.ContextVar"))),
+            ]
         parts = [reduced] if isinstance(reduced, str) else reduced[1:5]
         parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
         return self.value([_lasting(part) if type(part) is dict else part for part in parts])
