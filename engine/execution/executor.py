@@ -108,10 +108,12 @@ class LocalExecutor:
         self, function: Callable[[Any], Any], items: Iterable[Any], parsed: int = 0
     ) -> Sequence[Any]:
         every = list(items)
+        is_large = self.workers > 1 and parsed > _WORTH_PROCESSES and not self._script_class
+        if is_large:  # Also for one item: the chunks will need them, and they take a while to start.
+            self._pool.resize(environments(self.workers, None))
         if len(every) < 2:
             return list(map(function, every))
-        if self.workers > 1 and parsed > _WORTH_PROCESSES and not self._script_class:
-            self._pool.resize(environments(self.workers, None))
+        if is_large:
             try:
                 run = partial(self._pool.run, Worker.apply, function)
                 return list(ahead(run, every, 4 * self.workers))

@@ -89,8 +89,7 @@ def cut_source(
     changed = [(s, known.pieces.get(known.identities.get(s.label, ""), [])) for s in unknown]
     lots = list(lots_of(changed, lambda pair: pair[0].size, _BYTES_A_SCAN, _FILES_A_SCAN))
     in_memory = any(source.value is not None for source in unknown)
-    # Scanning is light work, so worker processes pay off only for many lots.
-    size = sum(source.size for source in unknown) if len(lots) > 2 else 0
+    size = sum(source.size for source in unknown)
     scanned = chain.from_iterable(map(scan, lots) if in_memory else map_all(scan, lots, size))
     found = dict(zip(map(id, unknown), scanned, strict=True))
 
