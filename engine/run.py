@@ -247,6 +247,7 @@ def _require_steady_reads(step: StepState, identity: Identity) -> dict[str, str]
     if changed := sorted(name for name, held in found if now.get(name, held) != held):
         raise RunFailedError(
             f"While the step {step.name} ran, {describe(changed[0])} changed, so some rows would be "
-            "stale and nothing was published. Run again: it computes with the content as it is now."
+            "stale and nothing was published. Run again: it computes with the content as it is now. "
+            "If only the step writes it, delete it, or move a database into a folder named cache."
         )
     return reads

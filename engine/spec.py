@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from prefect_chunks.engine.fingerprint.code import Fingerprint, fingerprint_of
+from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.steps.definition import Step, resolve
 from prefect_chunks.sources.listing import list_inputs, paths_of, peeked
@@ -69,7 +69,7 @@ class JobSpec:
     @cached_property
     def fingerprints(self) -> list[Fingerprint]:
         """Of each step, all taken before any call can change a value."""
-        return [fingerprint_of(step.calls, step.kwargs) for step in self.steps]
+        return [Fingerprint(step.calls, step.kwargs) for step in self.steps]
 
     @cached_property
     def secrets(self) -> frozenset[str]:

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from prefect import Task
 from prefect.context import TaskRunContext
 
-from prefect_chunks.engine.fingerprint.code import calling_here, fingerprint_of
-from prefect_chunks.engine.fingerprint.reads import Digests, Reads, Recorder, scope_of
+from prefect_chunks.engine.fingerprint.code import Fingerprint, calling_here
+from prefect_chunks.engine.fingerprint.digests import Digests
+from prefect_chunks.engine.fingerprint.reads import Reads, Recorder
+from prefect_chunks.engine.fingerprint.scope import Scope
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.store import CheckpointStore
@@ -39,9 +41,9 @@ class _CodeVersion:
     def held(self) -> Iterator[str]:
         with self._lock:
             if not self._running and not self._fixed:
-                code = fingerprint_of([self._function], {})
+                code = Fingerprint([self._function], {})
                 self._version = code.code_version
-                self._digests = Digests(scope_of(code, [], [self._store], {}), self._known)
+                self._digests = Digests(Scope(code, [], [self._store], {}), self._known)
                 self._watch.enter_context(calling_here(code, [self._function], {}))
             self._running += 1
         try:
@@ -104,7 +106,7 @@ def checkpointed(
 
         def identify(work: str, parameters: Mapping[str, Any]) -> tuple[int, str]:
             others = {name: value for name, value in parameters.items() if name != first}
-            return parameters[first], digest(work, fingerprint_of([], others).arguments_version)
+            return parameters[first], digest(work, Fingerprint([], others).arguments_version)
 
         def checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:
             with code.held() as work:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from prefect_chunks.engine.execution.calling import Caller, Limits
 from prefect_chunks.engine.execution.shared import Shared
-from prefect_chunks.engine.fingerprint.reads import Digests, Recorder
+from prefect_chunks.engine.fingerprint.digests import Digests
+from prefect_chunks.engine.fingerprint.reads import Recorder
 from prefect_chunks.engine.steps.definition import Function, Step
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.folder import Folder

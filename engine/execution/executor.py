@@ -109,7 +109,9 @@ class LocalExecutor:
     ) -> Sequence[Any]:
         every = list(items)
         is_large = self.workers > 1 and parsed > _WORTH_PROCESSES and not self._script_class
-        if is_large:  # Also for one item: the chunks will need them, and they take a while to start.
+        if (
+            is_large
+        ):  # Also for one item: the chunks will need them, and they take a while to start.
             self._pool.resize(environments(self.workers, None))
         if len(every) < 2:
             return list(map(function, every))

@@ -38,9 +38,6 @@ class Fingerprint:
         self.warnings, self.secrets = sorted(found.warnings), found.secrets
 
 
-fingerprint_of = Fingerprint
-
-
 @contextmanager
 def calling_here(
     fingerprint: Fingerprint, functions: Sequence[Any], arguments: Mapping[str, Any]

@@ -54,8 +54,9 @@ class Project:
 
     def is_machines(self, path: str) -> bool:
         """Whether a path belongs to the machine, is temporary, or is a folder that holds everything."""
-        is_near = is_under(path, self.root) or is_under(path, self.script_root)
-        is_temporary = is_under(path, tempfile.gettempdir()) and not is_near
+        temporary, near = tempfile.gettempdir(), [self.root, self.script_root]
+        near += [] if is_under(temporary, os.getcwd()) else [os.getcwd()]
+        is_temporary = is_under(path, temporary) and not any(is_under(path, at) for at in near)
         holds_all = any(is_under(at, path) for at in (self.root, os.getcwd(), self.local("~")))
         return is_temporary or holds_all or bool(_SYSTEM.search(f"{self.portable(path)}/"))
 

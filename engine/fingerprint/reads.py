@@ -13,12 +13,10 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import events
 from prefect_chunks.engine.fingerprint.digests import ABSENT, SETTINGS, Digests
-from prefect_chunks.engine.fingerprint.scope import DATABASE, EXTENSION, Scope, fits, is_file_name
+from prefect_chunks.engine.fingerprint.scope import DATABASE, EXTENSION, fits, is_file_name
 from prefect_chunks.engine.fingerprint.writes import Writes
 
-__all__ = ["Digests", "Reads", "Recorder", "describe", "is_declared", "scope_of"]
 Reads = dict[str, str]
-scope_of = Scope
 CHANGED = "changed during the run"
 _OF_MACHINE = re.compile(r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS)")
 _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")

@@ -116,13 +116,28 @@ class Walker(ValueHasher):
             aliases = getattr(field.validation_alias, "choices", [field.validation_alias or name])
             self.mentions.variables.update([config["env_prefix"] + name, *map(str, aliases)])
         local = [field.annotation for field in fields.values() if "<locals>" in kind.__qualname__]
+        if is_model := any(name.startswith("_sa_") for name in own):  # SQLAlchemy's mark.
+            members = {k: v for k, v in members.items() if "sqlalchemy" not in type(v).__module__}
         generated = str(own.get("__doc__")).startswith(kind.__name__ + "(")
         return [
             self.value([kind.__name__, kind.__bases__, local], may_be_path=False),
             "" if generated else str(own.get("__doc__")).split(),
             self._annotations(inspect.get_annotations(kind), getattr(module, "__dict__", {})),
             self.members({k: v for k, v in members.items() if not inspect.ismemberdescriptor(v)}),
+            self._columns(kind, getattr(module, "__dict__", {})) if is_model else None,
         ]
+
+    def _columns(self, kind: type, names: Names) -> Any:
+        """The statements of an ORM's model, in place of the live objects that the ORM makes of them."""
+        nodes = [node for text in syntax.texts_of(names) for node in ast.walk(syntax.parse(text))]
+        found = [n for n in nodes if isinstance(n, ast.ClassDef) and n.name == kind.__name__]
+        if not found:
+            return self.origin(is_needed=True)
+        body = ast.Module([s for s in found[-1].body if not isinstance(s, syntax.Function)], [])
+        quoted = (str(n.value) for n in ast.walk(body) if isinstance(n, ast.Constant))
+        chains = [*syntax.chains(body), *zip(n for n in quoted if isinstance(names.get(n), type))]
+        self.unseen.update(*chains)
+        return [str(vars(kind).get("__table__")), syntax.normal(body), self._read(chains, names)]
 
     def _annotations(self, annotations: Names, names: Names) -> Any:
         """Types, with whatever those that are written as text refer to."""

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint
-from prefect_chunks.engine.fingerprint.reads import Digests, is_declared, scope_of
+from prefect_chunks.engine.fingerprint.digests import Digests
+from prefect_chunks.engine.fingerprint.reads import is_declared
+from prefect_chunks.engine.fingerprint.scope import Scope
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.definition import Step, name_of
 from prefect_chunks.engine.steps.keys import Keying
@@ -66,7 +68,7 @@ def identify(
     identities = []
     for position, (step, code) in enumerate(zip(spec.steps, spec.fingerprints, strict=True)):
         options, keying = step.options, Keying.of(step)
-        scope = scope_of(code, options.depends_on, ignored, spec.options.storage_options)
+        scope = Scope(code, options.depends_on, ignored, spec.options.storage_options)
         digests = Digests(scope, known)
         settings: dict[str, Any] = {
             "batched": options.batched,

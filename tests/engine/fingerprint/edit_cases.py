@@ -29,6 +29,21 @@ class Settings(BaseSettings):
     tone: str = "dry"
     api_key: str = ""
 """
+ORM = """
+from sqlalchemy import Column, Integer, String, create_engine, select
+from sqlalchemy.orm import DeclarativeBase, Session
+with contextlib.closing(sqlite3.connect("items.db")) as db:
+    if not db.execute("select 1 from sqlite_master").fetchall():
+        db.executescript("create table items (id, a, b); insert into items values (0, 'a', 'b')")
+class Base(DeclarativeBase): pass
+class Item(Base):
+    __tablename__ = "items"
+    id = Column(Integer, primary_key=True)
+    name = Column(COLUMN, String)
+engine = create_engine("sqlite:///items.db")
+def f(row):
+    with Session(engine) as session: return session.scalar(select(Item)).name
+"""
 LIBRARY = {
     "site-packages/sdk/__init__.py": "def shout(): return «1¦2»",
     "site-packages/sdk-1.0.dist-info/RECORD": "sdk/__init__.py,,\n",
@@ -38,6 +53,7 @@ LIBRARY = {
 ORIGIN = "site-packages/sdk-1.0.dist-info/direct_url.json"
 
 CHANGES_ROWS = {
+    "a column of an ORM's model": "COLUMN = '«a¦b»'" + ORM,
     "a prompt under a folder constant": {
         "job.py": "PROMPTS = HERE / 'prompts'\ndef f(row): return (PROMPTS / 'ask.md').read_text()",
         "prompts/ask.md": "«Ask¦Tell»",
@@ -380,6 +396,7 @@ class f:
 }
 
 LEAVES_ROWS = {
+    "an ORM's model": "COLUMN = 'a'" + ORM + "if TRIAL: f({})",
     "another file beside the prompt": {
         "job.py": "PROMPTS = HERE / 'prompts'\ndef f(row): return (PROMPTS / 'ask.md').read_text()",
         "prompts/ask.md": "Ask",

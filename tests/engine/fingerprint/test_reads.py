@@ -18,7 +18,7 @@ from PIL import Image
 
 from prefect_chunks import ChunksError, map_direct, plan, step
 from prefect_chunks.engine.fingerprint import digests
-from prefect_chunks.engine.fingerprint.code import fingerprint_of
+from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.storage.folder import open_folder
 
 HEAD = """
@@ -345,7 +345,7 @@ def test_a_plan_leaves_an_open_socket_usable(out):
 @pytest.mark.parametrize("value", ["list(set('abc'))", "time.time()", "', '.join({'a', 'b'})"])
 def test_a_value_that_differs_in_every_process_is_named(load, value):
     f = load(f"LABELS = {value}\nFIXED = sorted(set('abc'))\ndef f(row): return LABELS, FIXED")
-    [warning] = fingerprint_of([f], {}).warnings
+    [warning] = Fingerprint([f], {}).warnings
     assert warning.startswith("LABELS differs in every process")
 
 
@@ -354,12 +354,12 @@ def test_an_attribute_that_differs_in_every_process_is_named(load):
         "class Job:\n def __init__(self): self.day, self.n = time.time(), 1\n"
         " def __call__(self, row): return self.day, self.n\nf = Job()"
     )
-    [warning] = fingerprint_of([f], {}).warnings
+    [warning] = Fingerprint([f], {}).warnings
     assert warning.startswith("The attribute day differs in every process")
 
 
 def test_libraries_are_listed_by_the_names_that_install_them(load):
-    found = fingerprint_of([load("def f(row): return PIL.Image.open(os.devnull)")], {}).libraries
+    found = Fingerprint([load("def f(row): return PIL.Image.open(os.devnull)")], {}).libraries
     assert found == {"pillow": importlib.metadata.version("pillow")}
 
 
@@ -371,14 +371,14 @@ def test_an_object_may_say_what_counts_of_it():
         def __fingerprint__(self):
             return self.model
 
-    a, b, c = (fingerprint_of([Ask(*given)], {}).code_version for given in ["a1", "a2", "b1"])
+    a, b, c = (Fingerprint([Ask(*given)], {}).code_version for given in ["a1", "a2", "b1"])
     assert a == b != c
 
 
 def test_a_step_that_a_function_calls_counts_by_its_function_and_not_by_its_options():
     def version(inner, **options):
         called = step(inner, **options)
-        return fingerprint_of([lambda row: called(row)], {}).code_version
+        return Fingerprint([lambda row: called(row)], {}).code_version
 
     one, two = lambda row: 1, lambda row: 2
     assert version(one) == version(one, name="other", workers=3) != version(two)
@@ -411,3 +411,15 @@ def test_an_unchanged_script_with_a_shared_client_and_later_models_pays_once(tmp
     command = script(tmp_path / "job.py", SCRIPT)
     printed = [json.loads(run(command, cwd=tmp_path).stdout) for _ in range(2)]
     assert printed == [[2, 2, 2, True], [0, 0, 0, True]]
+
+
+def shout(row):
+    with open("prompt.txt") as file:
+        return {"v": file.read()}
+
+
+def test_a_file_counts_in_a_temporary_current_folder_away_from_the_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for text in ("first", "second"):
+        (tmp_path / "prompt.txt").write_text(text)
+        assert outcome([{"id": 0}], shout) == (1, [text])

@@ -193,13 +193,13 @@ NO_CHANGES = {
 HASH_EACH = """
     import json, os, sys
     import httpx, jinja2, pandas, pydantic
-    from prefect_chunks.engine.fingerprint.code import fingerprint_of
+    from prefect_chunks.engine.fingerprint.code import Fingerprint
 
     for folder in sys.argv[1:]:
         if not os.fork():
             sys.path.insert(0, folder)
             import job
-            found = fingerprint_of([job.transform], job.fn_kwargs)
+            found = Fingerprint([job.transform], job.fn_kwargs)
             print(json.dumps(found.code | found.arguments), flush=True)
             os._exit(0)
         assert os.wait()[1] == 0
@@ -240,12 +240,12 @@ def test_a_change_that_cannot_alter_rows_is_the_same_version(versions, edit):
 
 def test_the_version_of_plain_code_is_the_same_in_every_python(tmp_path):
     code = """
-        from prefect_chunks.engine.fingerprint.code import fingerprint_of
+        from prefect_chunks.engine.fingerprint.code import Fingerprint
         PROMPT = "Say"
         async def ask(row, *, n=2):
             words = [w.upper() for w in row["text"].split() if w]
             return {"prompt": f"{PROMPT} {words!r:>{n}}"}
-        print(fingerprint_of([ask], {}).code_version)
+        print(Fingerprint([ask], {}).code_version)
     """
     # Stored results are found by this hash, so a release that changes it makes users pay again.
     assert run(script(tmp_path / "job.py", code)).stdout.strip() == "bb78f28d37ad17c1"
@@ -264,7 +264,7 @@ def test_a_run_says_what_changed_before_it_recomputes(tmp_path):
     shutil.copytree(first / "out", second / "out")
     done = run(script(second / "main.py", job), cwd=second)
     assert done.stdout == "1 ['a ']\n"
-    assert re.search(r"1 calls to make.*: clean changed\.", done.stderr)
+    assert re.search(r"1 call to make.*: clean changed\.", done.stderr)
 
 
 class Counting:
@@ -290,12 +290,12 @@ def test_state_that_the_function_fills_is_no_change_but_the_users_edit_is(out):
 
 
 def test_code_without_a_file_is_hashed_by_what_runs():
-    from prefect_chunks.engine.fingerprint.code import fingerprint_of
+    from prefect_chunks.engine.fingerprint.code import Fingerprint
 
     def version(code):
         namespace = {"__name__": "__main__"}
         exec(code, namespace)
-        return fingerprint_of([namespace["f"]], {}).code_version
+        return Fingerprint([namespace["f"]], {}).code_version
 
     first = version("K = 1\ndef f(row): return {'v': K + 1}")
     assert version("K = 1\n\ndef f(row):  # Moved.\n    return {'v': K + 1}") == first

@@ -26,12 +26,14 @@ FILES = {
         """,
     "site-packages/driver.py": """
         import json, linecache, os, runpy, sys, traceback
-        from prefect_chunks.engine.fingerprint.code import calling_here, fingerprint_of
-        from prefect_chunks.engine.fingerprint.reads import Digests, Recorder, scope_of
+        from prefect_chunks.engine.fingerprint.code import calling_here, Fingerprint
+        from prefect_chunks.engine.fingerprint.digests import Digests
+        from prefect_chunks.engine.fingerprint.reads import Recorder
+        from prefect_chunks.engine.fingerprint.scope import Scope
 
         def run(function, calls=1, **arguments):
-            found = fingerprint_of([function], arguments)
-            reads = Recorder(Digests(scope_of(found, [], [], {}), {})).reads()
+            found = Fingerprint([function], arguments)
+            reads = Recorder(Digests(Scope(found, [], [], {}), {})).reads()
             print(found.code_version + found.arguments_version + "".join(reads.values()), end=" ")
             with calling_here(found, [function], arguments):
                 for n in range(calls):
