@@ -79,7 +79,7 @@ class DeferredWrite(NamedTuple):
     """The bytes that it holds until then."""
 
 
-def begin_chunk(context: WorkerContext, task: ChunkTask) -> DeferredWrite:
+def begin_chunk(context: WorkerContext, task: ChunkTask) -> DeferredWrite | Outcome:
     """Never raises for a failed call or write: finished calls are saved, and the outcome says why."""
     return _Attempt(context, task).begin()
 
@@ -100,7 +100,7 @@ class _Attempt:
         """In a dry run, the rows that would be called for."""
         self._saving = in_background(partial(self.journal.keep_saving, self.dispatcher.report))
 
-    def begin(self) -> DeferredWrite:
+    def begin(self) -> DeferredWrite | Outcome:
         with self._noting_failure():
             try:
                 inputs, reused = self._call()
@@ -111,7 +111,7 @@ class _Attempt:
                 results = Results.join([*reused, *made], exact=not self.config.is_last)
                 content, size = self._checkpoint(inputs, results)
                 return DeferredWrite(partial(self._store, content), size)
-        return DeferredWrite(self._end, 0)
+        return self._end()
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

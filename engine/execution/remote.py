@@ -97,7 +97,8 @@ class RemoteStep:
             context = WorkerContext(built, limits, shared)
             try:
                 # The scheduler runs a task again, without a word, when its worker has died.
-                return begin_chunk(context, replace(task, again=True)).finish()
+                begun = begin_chunk(context, replace(task, again=True))
+                return begun if isinstance(begun, Outcome) else begun.finish()
             finally:
                 shared.stop.set()
                 context.caller.close()

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from prefect_chunks.engine.execution.calling import Limits
 from prefect_chunks.engine.execution.channel import Channel
-from prefect_chunks.engine.execution.chunk import ChunkTask, DeferredWrite, begin_chunk
+from prefect_chunks.engine.execution.chunk import ChunkTask, DeferredWrite, Outcome, begin_chunk
 from prefect_chunks.engine.execution.context import BuiltStep, StepConfig, WorkerContext
 from prefect_chunks.engine.execution.serialization import receive
 from prefect_chunks.engine.execution.shared import Shared
@@ -61,7 +61,7 @@ class Worker:
         built = BuiltStep(receive(step) if isinstance(step, bytes) else step, config)
         self.context = WorkerContext(built, limits, self.shared)
 
-    def do_chunk(self, task: ChunkTask) -> DeferredWrite:
+    def do_chunk(self, task: ChunkTask) -> DeferredWrite | Outcome:
         assert self.context
         return begin_chunk(self.context, task)
 

@@ -137,7 +137,8 @@ class Walker(ValueHasher):
         quoted = (str(n.value) for n in ast.walk(body) if isinstance(n, ast.Constant))
         chains = [*syntax.chains(body), *zip(n for n in quoted if isinstance(names.get(n), type))]
         self.unseen.update(*chains)
-        return [str(vars(kind).get("__table__")), syntax.normal(body), self._read(chains, names)]
+        table = ascii(str(vars(kind).get("__table__")))
+        return [table, syntax.normal(body), self._read(chains, names)]
 
     def _annotations(self, annotations: Names, names: Names) -> Any:
         """Types, with whatever those that are written as text refer to."""

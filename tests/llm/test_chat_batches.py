@@ -21,7 +21,7 @@ from prefect_chunks.storage.local import LocalFolder
 both = pytest.mark.parametrize("kind", ["openai", "anthropic"])
 SLOW_TO_IMPORT = ["openai.resources", "anthropic.resources", "aiohttp.web", "pandas", "pytest"]
 SLOW_TO_IMPORT += [
-    "prefect_chunks.direct",
+    "prefect_chunks.engine.run",
     "prefect_chunks.llm.chat",
     "prefect_chunks.storage.status",
 ]

@@ -165,9 +165,9 @@ def test_well_compressed_input_makes_few_chunks_which_an_added_file_leaves_alone
 
 
 def test_short_rows_do_not_make_chunks_of_a_million(tmp_path, out):
-    assert plan(range(8 << 20), None, out, workers=2).chunks == 32
+    assert plan(range(8 << 20), None, out, workers=2).chunks == 64
     (path := tmp_path / "a.jsonl").write_text('{"n": 1}\n' * (8 << 20))
-    assert plan(path, None, out, workers=2).chunks == 32
+    assert plan(path, None, out, workers=2).chunks == 64
 
 
 def test_remote_checkpoints_are_checked_many_at_a_time(log, monkeypatch):

@@ -46,7 +46,7 @@ RUNNER = """
                 os._exit(0)
             os.wait()
 """
-LIBRARIES = ["pandas", "prefect_chunks.direct"]
+LIBRARIES = ["pandas", "prefect_chunks.engine.run"]
 LIBRARIES += ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
 # The first test waits for all runs.
 pytestmark = pytest.mark.timeout(900)
