@@ -124,7 +124,7 @@ def chunks(folder: Path, scale: float, rounds: int) -> None:
     )
     plain = Contender("plain Prefect, threads", command, check, remove(cache), settings)
     contenders = [ours(output, rows, 10), plain, ours(output, rows, 10, flow=True)]
-    compare(f"{rows // 10:,} chunks of 10 rows", contenders, 1)
+    compare(f"{rows // 10:,} chunks of 10 rows", contenders, rounds)
 
 
 def s3(folder: Path, scale: float, rounds: int) -> None:

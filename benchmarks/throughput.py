@@ -113,7 +113,7 @@ def throughput(folder: Path, scale: float, rounds: int, all_peers: bool) -> None
 
 def by_row(folder: Path, scale: float, rounds: int) -> None:
     many, rows, size = _corpus(folder, scale)
-    compare(f"{size} of JSON Lines, a row function", pair(many, rows, script=peers.by_row), 1)
+    compare(f"{size} of JSON Lines, a row function", pair(many, rows, script=peers.by_row), rounds)
 
 
 def short(folder: Path, scale: float, rounds: int) -> None:
