@@ -7,6 +7,7 @@ import queue
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Caller:
         self._threads = 0
         self._hiring = threading.Lock()
         self._tasks: set[Any] = set()
+        self._arrived: deque[Coroutine[Any, Any, None]] = deque()
+        self._is_loop_told, self._ended_on_loop = False, 0
         self._throttle = Throttle() if limits.concurrency else None
 
     @cached_property
@@ -67,7 +70,10 @@ class Caller:
             return _run_through(call)
         self._room.acquire()
         if self._on_loop:
-            self._loop.call_soon_threadsafe(self._schedule, call)
+            self._arrived.append(call)
+            if not self._is_loop_told:
+                self._is_loop_told = True
+                self._loop.call_soon_threadsafe(self._schedule)
             return
         context = contextvars.copy_context()
         self._queue.put(lambda: context.run(_run_through, call))
@@ -82,18 +88,24 @@ class Caller:
             call()
             self._room.release()
 
-    def _schedule(self, call: Coroutine[Any, Any, None]) -> None:
-        async def in_slot() -> None:
-            try:
-                async with self._slots:
-                    await call
-            finally:
-                call.close()
-                self._room.release()
+    def _schedule(self) -> None:
+        self._is_loop_told = False
+        while self._arrived:
+            task = asyncio.ensure_future(self._in_slot(self._arrived.popleft()))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
 
-        task = asyncio.ensure_future(in_slot())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    async def _in_slot(self, call: Coroutine[Any, Any, None]) -> None:
+        """Room is made for many calls at once: waking a chunk's thread for each would slow the loop."""
+        try:
+            async with self._slots:
+                await call
+        finally:
+            call.close()
+            self._ended_on_loop += 1
+            if 2 * self._ended_on_loop >= (self.limits.concurrency or 1):
+                self._room.release(self._ended_on_loop)
+                self._ended_on_loop = 0
 
     def close(self) -> None:
         for _ in range(self._threads):
