@@ -42,7 +42,8 @@ def _request(spec: JobSpec) -> str:
 
 
 def _files(spec: JobSpec) -> str:
-    return digest({k: v for k, v in spec.folder.list().items() if k not in (LAST_RUN, LEASE)})
+    files = spec.folder.list().items()
+    return digest({ascii(name): stat for name, stat in files if name not in (LAST_RUN, LEASE)})
 
 
 def _inputs(inputs: Sequence[Input]) -> str:

@@ -84,6 +84,7 @@ CHANGES = {
     "redo": lambda job: redo("out", lambda row: row["n"] == 3, step="square"),
     "accept": lambda job: accept("out"),
     "a rollback": lambda job: main(["rollback", "out", "1"]),
+    "a stray name that is not UTF-8": lambda job: Path(os.fsdecode(b"out/.\xff")).touch(),
     "a lost file": lambda job: data_file().unlink(),
     "a damaged file": lambda job: data_file().write_bytes(data_file().read_bytes()[::-1]),
     "another job's run": lambda job: map_direct("in", cube, "out", workers=0),

@@ -131,6 +131,17 @@ def test_steps_run_on_the_cluster_and_an_edit_calls_only_its_step(dask, project,
     assert set(result.load()["pid"]) <= set(dask.workers)
 
 
+def test_a_shuffled_dataset_reaches_the_cluster_in_pieces(dask, tmp_path, bucket):
+    import datasets
+
+    datasets.Dataset.from_dict({"n": range(30)}).save_to_disk(tmp_path / "rows")
+    rows = datasets.load_from_disk(tmp_path / "rows").shuffle(seed=0)
+    result = map_chunks(
+        rows, lambda row: {"twice": 2 * row["n"]}, bucket, cluster=dask.address, chunk_size=10
+    )
+    assert result.load().to_list() == [{"n": n, "twice": 2 * n} for n in rows["n"]]
+
+
 def test_a_killed_worker_costs_no_saved_call_and_no_row(dask, project, bucket):
     def saved():
         return any(re.search(r"-1-\w+\.calls$", name) for name in checkpoints(bucket))
