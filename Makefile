@@ -1,10 +1,10 @@
-# Each target does all of its set-up. It needs only Python 3.11 or later.
+# Each target does all of its set-up. It needs only Python 3.14 or later.
 PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --editable .
 
-.PHONY: demo test lint test-lowest test-slow benchmark
+.PHONY: demo test lint test-newest test-slow benchmark
 
 demo: $(BIN)/python
 	@$(INSTALL)
@@ -21,20 +21,20 @@ lint: $(BIN)/python
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The quick tests again, on the lowest versions that pyproject.toml allows.
-test-lowest: | $(UV)
-	@$(UV) venv --quiet --clear --python $(PYTHON) .tools/lowest
-	@$(UV) pip install --quiet --python .tools/lowest/bin/python --resolution lowest-direct --editable .
-	@$(UV) pip install --quiet --python .tools/lowest/bin/python --group test
-	.tools/lowest/bin/pytest -m "not slow" --numprocesses 2 --dist loadfile
+# The quick tests again on Python 3.15. Ray and ONNX Runtime have no build for it, so .python-version
+# keeps the rest on 3.14.
+test-newest: | $(UV)
+	@$(UV) venv --quiet --allow-existing --python 3.15 .tools/newest
+	@$(UV) pip install --quiet --python .tools/newest/bin/python --editable . --group test
+	.tools/newest/bin/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 # Also needs Chromium on PATH, and `ip` and `unshare` for Ray's network namespace.
-test-slow: $(BIN)/python torch
+test-slow: $(BIN)/python
 	@$(INSTALL) --extra dask --extra ray --requirements pyproject.toml --group test --group full --group examples
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 # Daft and Curator need older libraries than we do, so each of these groups gets its own environment.
-benchmark: $(BIN)/python torch
+benchmark: $(BIN)/python
 	@for group in peers cocoindex curator datachain; do \
 		$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/$$group && \
 		$(UV) pip install --quiet --python .tools/$$group/bin/python --group $$group || exit; \
@@ -45,11 +45,6 @@ benchmark: $(BIN)/python torch
 		CURATOR_PYTHON=$(CURDIR)/.tools/curator/bin/python \
 		DATACHAIN_PYTHON=$(CURDIR)/.tools/datachain/bin/python \
 		$(BIN)/python benchmarks/run.py $(ONLY)
-
-# Through pip, so that its settings can choose the small CPU build.
-.PHONY: torch
-torch: $(BIN)/python
-	@.tools/bin/pip --python $(BIN)/python install --quiet torch==2.13.0 torchdata
 
 $(BIN)/python: | $(UV)
 	@$(UV) venv --quiet --python $(PYTHON) .venv

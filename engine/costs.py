@@ -21,7 +21,7 @@ def require_prices(spec: JobSpec) -> None:
         return
     for service in filter(None, (step.service for step in spec.steps)):
         service.require_price()
-    if not any(map(may_spend, spec.steps, spec.fingerprints)):
+    if not any(map(may_spend, spec.steps, spec.fingerprints, strict=True)):
         raise UsageError(
             "budget would limit nothing, because no step reports a cost. Nothing was run. Use "
             "chat(...), or call spend(dollars) in the function that pays."

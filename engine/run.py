@@ -122,7 +122,7 @@ def _run(
 def _published_generation(spec: JobSpec) -> str:
     try:
         return read_manifest(spec.folder).generation
-    except (NotPublishedError, DamageError):
+    except NotPublishedError, DamageError:
         return ""
 
 

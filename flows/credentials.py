@@ -65,10 +65,10 @@ def _revealed(value: Any, secret: bool = False) -> Any:
         return _revealed(value.get(), secret=True)
     if type(value) is dict:
         items = {key: _revealed(item, secret) for key, item in value.items()}
-        return value if all(map(is_, items.values(), value.values())) else items
+        return value if all(map(is_, items.values(), value.values(), strict=True)) else items
     if type(value) is list:
         entries = [_revealed(item, secret) for item in value]
-        return value if all(map(is_, entries, value)) else entries
+        return value if all(map(is_, entries, value, strict=True)) else entries
     return SecretText(value) if secret and isinstance(value, str) else value
 
 

@@ -55,7 +55,7 @@ class Chat(Service):
         return fmean(costs) if costs else None
 
     @contextmanager
-    def session(self, outstanding: Outstanding) -> Iterator["Chat"]:
+    def session(self, outstanding: Outstanding) -> Iterator[Chat]:
         request = replace(self.request, base_url=self.request.address)  # With clients of its own.
         unused = Unused(outstanding.notes)
         batches = Batches(request, outstanding, unused)
@@ -101,7 +101,7 @@ class Chat(Service):
             raise ChunksError(f"No reply from {provider.address}: {cause}") from None
         try:
             return provider.reply(json.loads(received))
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except AttributeError, LookupError, TypeError, ValueError:
             raise ChunksError(
                 f"{provider.address} did not answer as {provider.name}'s API does. Check base_url. "
                 f"It sent {received[:200]!r}."

@@ -103,7 +103,9 @@ def _pandas(schema: pa.Schema, columns: Sequence[Column], arrays: Sequence[pa.Ar
             return pd.Series(list(_column(column, array, None)(0, len(array))), dtype=object)
         return array.to_pandas()
 
-    window = pd.DataFrame(dict(zip(schema.names, map(series, columns, arrays), strict=True)))
+    window = pd.DataFrame(
+        dict(zip(schema.names, map(series, columns, arrays, strict=True), strict=True))
+    )
     return lambda a, b: window.iloc[a:b].reset_index(drop=True)
 
 

@@ -93,7 +93,7 @@ class Column:
             if items.ragged_axes and any(self.shapes(array) is None for array in arrays):
                 self.ragged_axes = 0
 
-    def widened(self) -> "Column":
+    def widened(self) -> Column:
         """Describes this column's gathered arrays once they are cast to 64-bit integers."""
         wide = copy.copy(self)
         wide.kind = wide.storage = wide_type(self.kind)
@@ -124,7 +124,7 @@ class Column:
         self._base, counts = np.zeros((2, len(arrays)), np.int64)
         self._base[filled] = self._bounds(filled, np.zeros_like(filled))[0]
         counts[filled] = self._bounds(filled, sizes[filled] - 1)[1] - self._base[filled]
-        length = int(counts.sum() // max(1, sizes.sum()))
+        length = int(counts.sum()) // max(1, int(sizes.sum()))
         if len(filled) and not self.has_nulls and (counts == sizes * length).all():
             offsets = (
                 np.frombuffer(buffers[i][1], self._offset, n + 1, first * self._offset.itemsize)

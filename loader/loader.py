@@ -247,7 +247,7 @@ class Loader:
                 else:
                     return
 
-    def _batches(self, steps: Steps, epoch: int, starts: range) -> Generator[Any, None, None]:
+    def _batches(self, steps: Steps, epoch: int, starts: range) -> Generator[Any]:
         """Gather many batches at a time, but begin with one, so that the first comes at once."""
         self._data.require_unchanged()
         rows, order, size, transform = (
@@ -272,7 +272,7 @@ class Loader:
     # The rest is for PyTorch's DataLoader. pytorch.py explains the log of passes.
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type["Loader"]:
+    def __class__(self) -> type[Loader]:
         """`isinstance` asks for this, which is in time even if PyTorch was imported after us."""
         pytorch.declare_iterable(Loader)
         return type(self)
@@ -317,7 +317,7 @@ def _require_whole(option: str, value: int, lowest: int) -> int:
     return int(value)
 
 
-def _ahead(batches: Iterator[Any], count: int, depth: int) -> Generator[Any, None, None]:
+def _ahead(batches: Iterator[Any], count: int, depth: int) -> Generator[Any]:
     """The `count` batches, made by a thread that stays `depth` ahead."""
     thread = ThreadPoolExecutor(1, "prefect-chunks-prefetch")
     try:

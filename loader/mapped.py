@@ -39,7 +39,7 @@ class SavedFile:
     stamp: tuple[int, int]
 
     @classmethod
-    def at(cls, path: str) -> "SavedFile":
+    def at(cls, path: str) -> SavedFile:
         info = os.stat(path)
         return cls(path, info.st_ino, (info.st_size, info.st_mtime_ns))
 

@@ -34,7 +34,7 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
     seed: int
     worker: Worker | None = None
 
-    def next_epoch(self) -> "State":
+    def next_epoch(self) -> State:
         return msgspec.structs.replace(self, epoch=self.epoch + 1, position=0, worker=None)
 
 

@@ -47,7 +47,7 @@ class Archive(Folder):
         self.readers = self._parent.readers
 
     @classmethod
-    def of(cls, parent: Folder, name: str, stat: Stat, place: str) -> "Archive":
+    def of(cls, parent: Folder, name: str, stat: Stat, place: str) -> Archive:
         with parent.attempt("read", name), parent.open(name) as file, _unzipping(place):
             infos = zipfile.ZipFile(file).infolist()
         members = {}
@@ -57,7 +57,7 @@ class Archive(Folder):
                 members["/".join(p for p in path.split("/") if p not in ("", ".", ".."))] = info
         return cls(parent, name, stat, place, members)
 
-    def only(self, name: str) -> "Archive":
+    def only(self, name: str) -> Archive:
         """The archive with one member, which is small enough to send along with each piece."""
         return replace(self, _members={name: self._members[name]})
 

@@ -256,7 +256,7 @@ class Framed(Records):
         return None
 
     def each(self) -> list[memoryview]:
-        ranges = map(slice, self.starts.tolist(), self.stops.tolist())
+        ranges = map(slice, self.starts.tolist(), self.stops.tolist(), strict=True)
         return list(map(memoryview(self.data).__getitem__, ranges))
 
     def text(self) -> Any:

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
 from prefect_chunks.sources import names, partitions, splits
@@ -37,7 +37,7 @@ class _File(NamedTuple):
     split: str = ""
     is_marked: bool = False
 
-    def as_found_in(self, tree: Tree) -> "_File":
+    def as_found_in(self, tree: Tree) -> _File:
         """With the split that its saved dataset gives it."""
         split = tree.splits.get(self.name)
         return self._replace(split=split, is_marked=self.name in tree.marked) if split else self
@@ -182,7 +182,8 @@ def peeked(source: Iterator[Any]) -> Any:
 
 
 def _shared_depth(folders: Sequence[str]) -> int:
-    return len(os.path.commonprefix([folder.split("/") for folder in folders]))  # noqa: RUF071
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
 
 
 def _partition_folders(files: list[_Described]) -> list[list[str] | None]:

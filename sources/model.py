@@ -85,7 +85,7 @@ class Input:
         except FileNotFoundError:
             raise self.changed() from None
 
-    def read_piece(self, piece: "Piece") -> bytes:
+    def read_piece(self, piece: Piece) -> bytes:
         """The bytes of a piece whose range and checksum are those of the raw file."""
         return self.read_checked(piece.start, piece.end, piece.checksum)
 
@@ -133,7 +133,7 @@ class Cut(msgspec.Struct, frozen=True):
     fine: int | None = None
     """A smaller size, for inputs that can be read in such pieces at little extra cost."""
 
-    def refined(self, size: int = 0, rows: int = 0) -> "Cut":
+    def refined(self, size: int = 0, rows: int = 0) -> Cut:
         """This cut at its fine size, but with room for `rows` rows in `size` bytes."""
         wanted = max(size, rows * SMALLEST_ROW, self.fine or self.size)
         return msgspec.structs.replace(self, size=min(self.size, wanted))

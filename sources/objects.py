@@ -55,9 +55,9 @@ def outline(data: bytes) -> Outline:
         outer = depths <= 0
         found.append((offsets[outer] + start, marks[outer], depths[outer]))
         quoted ^= bool(np.count_nonzero(quotes) % 2)
-        depth, deepest = depths[-1] if len(depths) else depth, depths.max(initial=deepest)
+        depth, deepest = int(depths[-1]) if len(depths) else depth, int(depths.max(initial=deepest))
     offsets, marks, depths = map(np.concatenate, zip(*found, strict=True))
-    return Outline(offsets, marks, depths, int(deepest))
+    return Outline(offsets, marks, depths, deepest)
 
 
 class Objects(Framed):
@@ -151,7 +151,7 @@ def _parse(record: memoryview) -> Row | Malformed:
     try:
         row: Row = _DECODER.decode(record)
         return row
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass
     try:
         row = json.loads(str(record, "utf-8-sig"))

@@ -21,7 +21,7 @@ def _named_range(schema: pa.Schema) -> tuple[str, range] | None:
         (index,) = json.loads(metadata_of(schema)[b"pandas"])["index_columns"]
         name: Any = index["name"]
         values = range(index["start"], index["stop"], index["step"])
-    except (KeyError, TypeError, ValueError):  # There is none, or it is stored as columns.
+    except KeyError, TypeError, ValueError:  # There is none, or it is stored as columns.
         return None
     return None if name is None or str(name) in schema.names else (str(name), values)
 

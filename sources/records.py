@@ -34,7 +34,7 @@ class Malformed:
     text: str
 
     @classmethod
-    def of(cls, reason: str, record: Any) -> "Malformed":
+    def of(cls, reason: str, record: Any) -> Malformed:
         """With the start of the record's bytes as its text."""
         return cls(reason, bytes(record[:1000]).decode(errors="replace"))
 
@@ -60,7 +60,7 @@ class Records(ABC):
         return lambda index: place(start + index)
 
     @abstractmethod
-    def slice(self, start: int, stop: int) -> "Records": ...
+    def slice(self, start: int, stop: int) -> Records: ...
 
     @abstractmethod
     def rows(self) -> list[Row | Malformed]:
@@ -74,7 +74,7 @@ class Records(ABC):
         """The records as a table, where that needs no `rows()`. None of them is malformed then."""
         return None
 
-    def without_added(self) -> "Records":
+    def without_added(self) -> Records:
         """The records as their file stores them, with the rows and the key of that."""
         return self
 
@@ -87,13 +87,13 @@ class Parsed(Records):
         self._blobs = blobs
 
     @classmethod
-    def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> "Parsed":
+    def of(cls, rows: Iterable[Row | Malformed], place: Callable[[int], str]) -> Parsed:
         return cls(pickled(rows), place)
 
     def each(self) -> Sequence[bytes]:
         return self._blobs
 
-    def slice(self, start: int, stop: int) -> "Parsed":
+    def slice(self, start: int, stop: int) -> Parsed:
         return Parsed(self._blobs[start:stop], self._place_from(start))
 
     def rows(self) -> list[Row | Malformed]:
@@ -125,15 +125,15 @@ class Columns(Records):
         super().__init__(table.num_rows, place)
         self.table, self.schema, self.added = table, table.schema, added
 
-    def slice(self, start: int, stop: int) -> "Columns":
+    def slice(self, start: int, stop: int) -> Columns:
         rows = np.arange(start, min(stop, self.count))
         return Columns(take(self.table, rows), self._place_from(start), self.added)
 
-    def with_column(self, name: str, values: pa.Array) -> "Columns":
+    def with_column(self, name: str, values: pa.Array) -> Columns:
         table = self.table.append_column(strict(pa.field(name, values.type)), values)
         return Columns(table, self.place, (*self.added, name))
 
-    def without_added(self) -> "Columns":
+    def without_added(self) -> Columns:
         return Columns(self.table.drop_columns(list(self.added)), self.place)
 
     def rows(self) -> list[Row | Malformed]:

@@ -28,13 +28,13 @@ class Spool:
             self._append(batch)
 
     @classmethod
-    def of_blobs(cls, blobs: Iterable[bytes]) -> "Spool":
+    def of_blobs(cls, blobs: Iterable[bytes]) -> Spool:
         """Of pickled rows, which `rows` gives back as a list."""
         lots = lots_of(blobs, len, _BATCH_BYTES, _BATCH_ROWS)
         return cls(_BLOBS, (pa.record_batch([lot], schema=_BLOBS) for lot in lots))
 
     @classmethod
-    def of_tables(cls, tables: Iterable[pa.Table]) -> "Spool":
+    def of_tables(cls, tables: Iterable[pa.Table]) -> Spool:
         """Of tables with the schema of the first, which is empty. `rows` gives back a table."""
         tables = iter(tables)
         return cls(next(tables).schema, (batch for table in tables for batch in table.to_batches()))

@@ -5,9 +5,9 @@ import codecs
 import gzip
 import lzma
 import secrets
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from compression import zstd
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -18,11 +18,6 @@ from prefect_chunks.sources.names import DOCUMENTS
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import SourceError, StorageError
 from prefect_chunks.storage.folder import Folder
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _BLOCK = 1 << 20
 _LINED = {"jsonl", "json", "csv", "tsv", "lines"}

@@ -174,7 +174,7 @@ class Tree:
     def _saved_splits(self, prefix: str) -> Found:
         try:
             splits = list(json.loads(self.root.read(prefix + _SPLITS))["splits"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             place = self.root.place(prefix + _SPLITS)
             raise SourceError(f"{place} is damaged. Save the dataset again.") from None
         for split in splits:
@@ -197,7 +197,7 @@ class Tree:
             self.splits |= splits
             self.marked.update(splits)
             return [str(entry["filename"]) for entry in entries]
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             place = self.root.place(prefix + STATE)
             raise SourceError(f"{place} is damaged. Save the dataset again.") from None
 

@@ -1,7 +1,7 @@
 """Checksums, and JSON documents that carry one along with the format number."""
 
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import xxhash
@@ -10,7 +10,6 @@ from prefect_chunks.storage.errors import DamageError, NewerFormatError
 from prefect_chunks.storage.folder import Folder
 
 FORMAT = 2
-T = TypeVar("T")
 
 
 class _Envelope(msgspec.Struct):
@@ -42,7 +41,7 @@ def to_checked_json(value: Any) -> bytes:
     return msgspec.json.encode(_Envelope(FORMAT, checksum(body), msgspec.Raw(body)))
 
 
-def from_checked_json(data: bytes, kind: type[T], place: str) -> T:
+def from_checked_json[T](data: bytes, kind: type[T], place: str) -> T:
     """Read what `to_checked_json` wrote.
 
     Raises:
@@ -54,12 +53,12 @@ def from_checked_json(data: bytes, kind: type[T], place: str) -> T:
         require_known_format(envelope.format, place)
         if checksum(envelope.body) == envelope.checksum:
             return msgspec.json.decode(envelope.body, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         pass
     raise DamageError(f"{place} is damaged: it does not match its checksum.")
 
 
-def read_cache(folder: Folder, name: str, kind: type[T]) -> T | None:
+def read_cache[T](folder: Folder, name: str, kind: type[T]) -> T | None:
     """A checksummed file that only saves time, so that losing it is harmless."""
     with suppress(FileNotFoundError, DamageError):
         return from_checked_json(folder.read(name), kind, folder.place(name))

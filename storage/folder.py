@@ -11,13 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from prefect_chunks.storage.errors import ChunksError, StorageError, UsageError
 from prefect_chunks.storage.redact import redact, secrets_in
 
-T = TypeVar("T")
-R = TypeVar("R")
 Url = str | os.PathLike[str]
 _SWAP = threading.Lock()
 _WEB_SILENCE_SECONDS = 120
@@ -57,7 +55,7 @@ class Folder:
         """Where a file is, fit for a message."""
         return redact(self.path(name))
 
-    def sub(self, name: str) -> "Folder":
+    def sub(self, name: str) -> Folder:
         return type(self)(self.path(name), self.options)
 
     def locate(self, name: str, reading: bool = False) -> tuple[Any, str]:
@@ -189,7 +187,7 @@ class Folder:
     def check_swaps(self, name: str, data: bytes) -> None:
         """Refuse a store that should make `swap` atomic but does not. `data` is the file's own."""
 
-    def copy(self, origin: "Folder", origin_name: str, name: str) -> None:
+    def copy(self, origin: Folder, origin_name: str, name: str) -> None:
         """Copy a file here, without moving its bytes where the filesystem can."""
         self.write(name, origin.stream(origin_name))
 
@@ -208,7 +206,7 @@ class Folder:
     def remove_empty(self, names: Iterable[str] = ()) -> None:
         """Remove the folders that held these deleted files, and this one, where they are empty."""
 
-    def each(self, function: Callable[[T], R], items: Iterable[T]) -> Sequence[R]:
+    def each[T, R](self, function: Callable[[T], R], items: Iterable[T]) -> Sequence[R]:
         """Apply a function that waits on this storage to every item, several at a time."""
         with ThreadPoolExecutor(2 if self.is_local else 16) as threads:
             return [*threads.map(function, items)]

@@ -46,7 +46,7 @@ class Job:
         folder: Folder,
         checkpoints: Url | None = None,
         options: Mapping[str, Any] | None = None,
-    ) -> "Job":
+    ) -> Job:
         """The job as it stands. Nothing is written."""
         files = _our_files(folder)
         marker = read_cache(folder, MARKER, _Marker) if MARKER in files else None

@@ -53,7 +53,7 @@ def _is_locked(path: Path) -> bool | None:
     try:
         with path.open("rb") as file:
             return not _lock(file.fileno(), fcntl.LOCK_SH)
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError, PermissionError:
         return None
 
 

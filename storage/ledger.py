@@ -106,7 +106,7 @@ class Ledger:
         return msgspec.msgpack.encode(encoded)
 
     @classmethod
-    def read(cls, saved: StoredChunk) -> "Ledger":
+    def read(cls, saved: StoredChunk) -> Ledger:
         found = msgspec.msgpack.decode(saved.read(saved.section.ledger), type=_Encoded)
         calls = np.zeros(saved.section.calls, CALL)
         calls["inputs"] = calls["rows"] = 1
@@ -193,7 +193,7 @@ class Results:
     table: pa.Table
     """The returned columns: the rows of each call in turn."""
 
-    def select(self, indices: Any) -> "Results":
+    def select(self, indices: Any) -> Results:
         """The calls at `indices`, with no trace of the rows that they were stored beside."""
         old = self.ledger
         calls, rows = old.calls[indices], rows_of(old.calls, indices)
@@ -208,13 +208,13 @@ class Results:
         return Results(self.positions[indices], ledger, without_ranges(table))
 
     @classmethod
-    def read(cls, saved: StoredChunk, cache: str | None = None) -> "Results":
+    def read(cls, saved: StoredChunk, cache: str | None = None) -> Results:
         """All of a stored chunk. `cache` is a local folder that keeps a download for others."""
         ledger = Ledger.read(saved)
         return cls(np.arange(len(ledger.calls)), ledger, saved.mapped(cache))
 
     @classmethod
-    def join(cls, many: Sequence["Results"], exact: bool) -> "Results":
+    def join(cls, many: Sequence[Results], exact: bool) -> Results:
         """All the calls, in order of position. With `exact`, no value is widened to fit another."""
         if not many:
             return cls(np.empty(0, np.int64), Ledger(), table_of([], 0))

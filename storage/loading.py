@@ -64,7 +64,7 @@ def load(
             str(folder),
             lambda name: load_marked(folder, manifest.only(name)),
         )
-    except (FileNotFoundError, DamageError):
+    except FileNotFoundError, DamageError:
         if read_manifest(folder, version).version == manifest.version:
             raise
     # It was pruned as we read.

@@ -9,17 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
 _IDLE_SECONDS = 1.0
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 """The inboxes of the threads that wait for work."""
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def in_background(function: Callable[[], R]) -> Future[R]:
+def in_background[R](function: Callable[[], R]) -> Future[R]:
     """Start a function at once, in the caller's context and in a thread that does not delay exit.
 
     Threads are used again, since starting one takes as long as a small chunk does. Those of
@@ -52,7 +49,7 @@ def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
                 return _idle.remove(inbox)
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+def ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """`map`, with only as many results held as there are `threads`. With 0 it is just `map`."""
     if not threads:
         yield from map(function, items)
@@ -70,7 +67,7 @@ def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Itera
         pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C need not wait for them.
 
 
-def lots_of(
+def lots_of[T](
     items: Iterable[T], size: Callable[[T], int], most_size: int, most_items: int
 ) -> Iterator[list[T]]:
     """Neighbouring items in lists within both limits. One that is too large stands alone."""

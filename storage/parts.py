@@ -88,7 +88,7 @@ class Part(msgspec.Struct):
     def schema(self) -> pa.Schema:
         return _schema(self.schemas[0])
 
-    def saved(self, folder: Folder, name: str) -> list["StoredChunk"]:
+    def saved(self, folder: Folder, name: str) -> list[StoredChunk]:
         return [
             StoredChunk(folder, name, self.schemas[0], self.schemas[s.schema], s)
             for s in self.sections
@@ -275,7 +275,7 @@ def inspect_part(folder: Folder, name: str, known: Part | None = None) -> Inspec
         else:
             data = memoryview(folder.read(name))
         return _inspect(data, known or _footer(data, folder.place(name)))
-    except (FileNotFoundError, DamageError):
+    except FileNotFoundError, DamageError:
         return Inspection(known, [], False)
 
 

@@ -1,11 +1,9 @@
 """Which of some numbered things to keep. These functions decide; they never delete."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect_chunks.storage.errors import UsageError
-
-T = TypeVar("T")
 
 
 def require_keep(option: str, count: int) -> None:
@@ -13,13 +11,13 @@ def require_keep(option: str, count: int) -> None:
         raise UsageError(f"{option}={count} would delete what was just saved. Use 1 or more.")
 
 
-def highest(items: Iterable[T], count: int, rank: Callable[[T], Any]) -> list[T]:
+def highest[T](items: Iterable[T], count: int, rank: Callable[[T], Any]) -> list[T]:
     """The `count` items of the highest rank, lowest first."""
     ordered = sorted(items, key=rank)
     return ordered[max(0, len(ordered) - count) :]
 
 
-def best(items: Iterable[T], count: int, score: Callable[[T], Any], mode: str) -> list[T]:
+def best[T](items: Iterable[T], count: int, score: Callable[[T], Any], mode: str) -> list[T]:
     """The `count` items of the lowest (`"min"`) or highest score. The later wins a tie.
 
     An item whose score is None or NaN is never among them.

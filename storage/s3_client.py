@@ -12,9 +12,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {"ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "SlowDown"}
 _LONGEST_WAIT = 2.0
@@ -32,7 +31,7 @@ class Endpoint:
     bare_etags: bool = False
     """It takes the ETag of a condition only without quotes, as Ceph does."""
 
-    def patiently(self, request: Callable[[], T]) -> T:
+    def patiently[T](self, request: Callable[[], T]) -> T:
         """Make a request that is safe to repeat, until it is answered or the outage is too long."""
         deadline, wait = math.inf, 0.1
         while True:

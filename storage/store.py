@@ -194,7 +194,7 @@ class CheckpointStore:
         try:
             info, *streams = map(self.folder.read, self._saved_to_disk(id))
             features = DatasetInfo.from_dict(json.loads(info)).features or Features()
-        except (ValueError, KeyError, TypeError, FileNotFoundError):
+        except ValueError, KeyError, TypeError, FileNotFoundError:
             return None
         if not all(stream.endswith(END_OF_STREAM) for stream in streams):
             return None  # A stream that was cut between batches opens without complaint.
@@ -202,7 +202,7 @@ class CheckpointStore:
             tables = [pa.ipc.open_stream(stream).read_all() for stream in streams]
             table = concat([typed(t) for t in tables or [features.arrow_schema.empty_table()]])
             table.validate(full=True)
-        except (pa.ArrowException, OSError):
+        except pa.ArrowException, OSError:
             return None
         return Section("", ""), with_ranges(table)
 

@@ -50,7 +50,7 @@ _OURS = "_prefect_chunks"
 class File(msgspec.Struct, omit_defaults=True):
     name: str
     part: Part
-    cast: "File | None" = None
+    cast: File | None = None
     """The same rows after `features`, and with their media's bytes. Readers get that file; later
     runs reuse this one."""
 
@@ -59,7 +59,7 @@ class File(msgspec.Struct, omit_defaults=True):
         return self.part.sections[0].split
 
     @property
-    def shown(self) -> "File":
+    def shown(self) -> File:
         return self.cast or self
 
 
@@ -113,7 +113,7 @@ class Manifest(msgspec.Struct):
         """Their names in order, or only "" if the output has none."""
         return list(dict.fromkeys(file.split for file in self.files))
 
-    def only(self, split: str) -> "Manifest":
+    def only(self, split: str) -> Manifest:
         """This version with the output of one split."""
         return msgspec.structs.replace(self, files=[f for f in self.files if f.split == split])
 
@@ -207,7 +207,7 @@ class History:
     damage: list[str] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Folder, listing: Mapping[str, Stat]) -> "History":
+    def read(cls, folder: Folder, listing: Mapping[str, Stat]) -> History:
         history = cls(folder, folder.stat(STATE) if STATE in listing else None)
         names = sorted(filter(MANIFEST.fullmatch, listing), key=_number)
         if STATE in listing:

@@ -16,6 +16,7 @@ from prefect_chunks.engine.fingerprint.code import Fingerprint, calling_here
 from prefect_chunks.engine.fingerprint.digests import Digests
 from prefect_chunks.engine.fingerprint.reads import Reads, Recorder
 from prefect_chunks.engine.fingerprint.scope import Scope
+from prefect_chunks.engine.steps.definition import signature_of
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.store import CheckpointStore
@@ -98,7 +99,7 @@ def checkpointed(
         raise UsageError("Write @checkpointed(CheckpointStore(url)), with the store to use.")
 
     def decorate(function: Callable[..., Any]) -> Task[..., Any]:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
         if not signature.parameters:
             raise UsageError(f"{function.__name__} must take the chunk's id as its first argument.")
         first = next(iter(signature.parameters))

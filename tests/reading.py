@@ -62,7 +62,7 @@ def same(found, expected):
     if isinstance(found, dict) and isinstance(expected, dict):
         return all(same(found.get(key), expected.get(key)) for key in {*found, *expected})
     if isinstance(found, list) and isinstance(expected, list):
-        return len(found) == len(expected) and all(map(same, found, expected))
+        return len(found) == len(expected) and all(map(same, found, expected, strict=True))
     return found == expected and isinstance(found, bool) == isinstance(expected, bool)
 
 

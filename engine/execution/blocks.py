@@ -128,7 +128,7 @@ class Block:
             return self.rows.slice(0, 1).origins()[: len(self.positions)].astype(np.uint32)
         return self.rows.origins()[self._good].astype(np.uint32)
 
-    def keyed(self, keying: Keying) -> "Block":
+    def keyed(self, keying: Keying) -> Block:
         """The same rows, parsed anew."""
         rows = self.rows.slice(0, len(self.rows))
         return Block(rows, keying, self.first, self.index, self.batches)

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from concurrent import futures
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect_chunks.engine.execution.diagnosis import Diagnosis, diagnose
 from prefect_chunks.engine.execution.loop import Loop, event_loop
@@ -21,7 +21,6 @@ from prefect_chunks.engine.execution.throttle import Throttle
 from prefect_chunks.engine.steps.definition import Function
 from prefect_chunks.engine.steps.returns import Snapshot, yielded
 
-T = TypeVar("T")
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 60.0
 _LEASE_SECONDS = 0.2  # Between looks at a lease that has expired and may yet be renewed.
 _RELEASE_SECONDS = 1.0  # A call that blocks the loop must not keep a stopped run from exiting.
@@ -142,7 +141,7 @@ class Caller:
                 raise TimeoutError(f"no result within timeout={self.limits.timeout:g}") from None
             raise
 
-    async def attempt_each(
+    async def attempt_each[T](
         self,
         items: Iterable[T],
         attempt: Callable[[T], Awaitable[None]],

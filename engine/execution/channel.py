@@ -41,7 +41,7 @@ class Channel:
             while True:
                 try:
                     number, rest, buffers = pickle.load(file)
-                except (EOFError, OSError, pickle.UnpicklingError):  # The last: cut off by a kill.
+                except EOFError, OSError, pickle.UnpicklingError:  # The last: cut off by a kill.
                     return
                 try:
                     handle(number, *pickle.loads(rest, buffers=buffers))

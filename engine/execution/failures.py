@@ -75,7 +75,7 @@ def _as_text(block: Block, at: int) -> str:
     row = block.rows.slice(at, at + 1)
     try:
         (value,) = row.dicts(None)
-    except (OverflowError, ValueError):  # Python cannot hold a column that the step does not read.
+    except OverflowError, ValueError:  # Python cannot hold a column that the step does not read.
         (value,) = row.dicts(block.keying.columns or ())
     return value.text if isinstance(value, Malformed) else json.dumps(value, default=str)
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from prefect_chunks.engine.execution.calls import Call, results_of_rows
 from prefect_chunks.engine.execution.context import WorkerContext
@@ -15,7 +15,6 @@ from prefect_chunks.storage.errors import InexactError, SchemaConflictError, Sto
 from prefect_chunks.storage.ledger import Results
 from prefect_chunks.storage.parts import write_checkpoint
 
-T = TypeVar("T")
 _LOCAL_SECONDS, _REMOTE_SECONDS = 0.6, 4.0
 _PROGRESS_SECONDS = 0.1
 _FILES_A_LEVEL = 32  # Then they are joined, so a chunk that runs for days leaves few files.
@@ -63,7 +62,7 @@ class Journal:
                     if not self._ended.is_set():
                         self.save()
 
-    def paced(self, calls: Iterable[T]) -> Iterator[T]:
+    def paced[T](self, calls: Iterable[T]) -> Iterator[T]:
         """Hand out calls to make, but none while a save is taking long, as during an outage.
 
         The first result is collected at once, so that no more are paid for if it cannot be stored.
@@ -131,7 +130,7 @@ class Journal:
     def _write(self, many: list[Results]) -> list[str]:
         try:
             results = Results.join(many, self._exact)
-        except (SchemaConflictError, InexactError):
+        except SchemaConflictError, InexactError:
             if len(many) == 1:
                 raise
             return self._write(many[: len(many) // 2]) + self._write(many[len(many) // 2 :])

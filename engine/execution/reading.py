@@ -68,7 +68,7 @@ class StepRows(Rows):
         self._shapes = {number: stored.shapes[number] for number in used}
         self._returned = take(stored.table, np.arange(start, stop))
 
-    def slice(self, start: int, stop: int) -> "StepRows":
+    def slice(self, start: int, stop: int) -> StepRows:
         return StepRows(self._stored, self._start + start, self._start + stop)
 
     @cached_property

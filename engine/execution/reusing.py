@@ -118,7 +118,7 @@ def _are_equal(stored: Any, given: Any) -> bool:
     if isinstance(stored, dict) and isinstance(given, dict):
         return all(_are_equal(stored.get(name), given.get(name)) for name in {*stored, *given})
     if isinstance(stored, list) and isinstance(given, list | tuple | np.ndarray):
-        return len(stored) == len(given) and all(map(_are_equal, stored, given))
+        return len(stored) == len(given) and all(map(_are_equal, stored, given, strict=True))
     return (stored == given) is True or (stored != stored and given != given)
 
 

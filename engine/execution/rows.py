@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,6 @@ from prefect_chunks.storage.columns.tables import concat, rows_of_columns, to_py
 
 Names = Sequence[str] | None
 """Some columns, of which a row may lack any. None stands for all."""
-Part = TypeVar("Part", "Rows", Records)
 
 
 class Rows(ABC):
@@ -40,7 +39,7 @@ class Rows(ABC):
         return self.count
 
     @abstractmethod
-    def slice(self, start: int, stop: int) -> "Rows": ...
+    def slice(self, start: int, stop: int) -> Rows: ...
 
     @abstractmethod
     def place(self, index: int) -> str:
@@ -98,7 +97,7 @@ def selected_columns(table: pa.Table, names: Names) -> pa.Table:
     return table.select(chosen) if chosen else table_of([], table.num_rows)
 
 
-def _sliced(parts: Sequence[Part], start: int, stop: int) -> list[Part]:
+def _sliced[Part: (Rows, Records)](parts: Sequence[Part], start: int, stop: int) -> list[Part]:
     """At least one part, if there is any, since even one without rows has columns."""
     ends = list(accumulate(map(len, parts)))
     first = max(0, min(bisect_right(ends, start), len(parts) - 1))
@@ -114,7 +113,7 @@ class SourceRows(Rows):
         self.holds_objects = any(isinstance(some, Parsed) for some in records)
         self._parsed: dict[int, list[Any]] = {}
 
-    def slice(self, start: int, stop: int) -> "SourceRows":
+    def slice(self, start: int, stop: int) -> SourceRows:
         return SourceRows(_sliced(self.records, start, stop))
 
     def place(self, index: int) -> str:

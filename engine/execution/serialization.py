@@ -5,10 +5,12 @@ import functools
 import importlib
 import io
 import marshal
+import operator
 import pickle
 import pkgutil
 import sys
 import threading
+from annotationlib import Format, ForwardRef, get_annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -17,6 +19,7 @@ from typing import Any
 import cloudpickle
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint, walk
+from prefect_chunks.engine.fingerprint.values import is_lazy_import
 from prefect_chunks.engine.steps.definition import Step
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
@@ -95,6 +98,11 @@ def _pack(content: Any, whole_modules: Iterable[str]) -> bytes:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        if is_lazy_import(value):
+            return operator.getitem, ([value.resolve()], 0)
+        if type(value) is ForwardRef:  # Without the namespaces that it was made in.
+            make = functools.partial(ForwardRef, module=value.__forward_module__)
+            return make, (value.__forward_arg__,)
         if type(value) in _LOCKS:  # As after a fork, each process has a lock of its own.
             return _new_lock, (type(value).__name__,)
         if value is dataclasses.MISSING:  # A copy of it would be taken for a field's default.
@@ -108,7 +116,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and vars(value).get("__pydantic_complete__") is False:
             with suppress(Exception):  # Else pickling is its first use, and completes it halfway.
                 vars(value)["__pydantic_validator__"].title  # noqa: B018
-        return super().reducer_override(value)
+        if isinstance(value, type):  # cloudpickle sends only annotations that were evaluated.
+            with suppress(NameError):
+                getattr(value, "__annotations__", None)
+        try:
+            return super().reducer_override(value)
+        except NameError:  # A function's annotation has a name that only type checkers import.
+            return super().reducer_override(_with_quoted_annotations(value))
+
+
+def _with_quoted_annotations(function: FunctionType) -> FunctionType:
+    parts = function.__name__, function.__defaults__, function.__closure__, function.__kwdefaults__
+    copy = FunctionType(function.__code__, function.__globals__, *parts)
+    copy.__dict__, copy.__qualname__ = function.__dict__, function.__qualname__
+    copy.__module__, copy.__doc__ = function.__module__, function.__doc__
+    copy.__annotations__ = get_annotations(function, format=Format.STRING)
+    return copy
 
 
 def _is_decorated(value: Any) -> bool:

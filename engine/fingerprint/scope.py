@@ -101,7 +101,7 @@ class Scope:
             if "_versions" in (names := os.listdir(path)):
                 names = ["state.json"] if is_top else []
             inside = [f"{path}/{name}" for name in names]
-        except (OSError, ValueError):
+        except OSError, ValueError:
             inside = glob.glob(path, recursive=True) if "*" in path else []
         for entry in filter(self.counts_in_folder, sorted(inside)):
             yield from self.files(entry, is_top=False)

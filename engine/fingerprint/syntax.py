@@ -17,7 +17,7 @@ from prefect_chunks.storage.redact import MASK, is_surely_secret, without_secret
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Chain = tuple[str, ...]
 """A name and the attributes that are taken from it at once, as in `config.model.name`."""
-_LAYOUT = {"ctx", "kind", "type_comment", "type_params"}
+_LAYOUT = {"ctx", "is_lazy", "kind", "type_comment", "type_params"}
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -47,7 +47,7 @@ def _compiled(source: Any, flags: int = 0) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return compile(source, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-    except (SyntaxError, ValueError, RecursionError):
+    except SyntaxError, ValueError, RecursionError:
         return _compiled("", flags)
 
 
@@ -94,7 +94,7 @@ def normal(node: Any, name: object = "") -> Any:
             return text.split()  # A docstring, which can be a prompt. Formatters indent it anew.
         case ast.Dict(keys, values):
             names = [getattr(key, "value", "") for key in keys]
-            return [normal(keys), list(map(normal, values, names))]
+            return [normal(keys), list(map(normal, values, names, strict=True))]
         case ast.keyword(keyword, value):
             return [keyword, normal(value, keyword)]
         case ast.Assign(targets, value):

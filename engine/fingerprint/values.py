@@ -5,6 +5,7 @@ No library is imported to tell its objects: their classes are named as "package.
 """
 
 import copyreg
+import dataclasses
 import inspect
 import json
 import re
@@ -49,7 +50,7 @@ _PARTS = {
     "functools._lru_cache_wrapper": "__wrapped__",
     "prefect.Task": "fn",
     "pydantic.TypeAdapter": "_type _config",
-    "typing.ForwardRef": "__forward_arg__",
+    "annotationlib.ForwardRef": "__forward_arg__",
     "typing.TypeAliasType": "__name__ __value__",
     "typing_extensions.TypeAliasType": "__name__ __value__",
 }
@@ -115,7 +116,7 @@ class ValueHasher(ABC):
         if kind in (set, frozenset):
             ordered = sorted(value, key=lambda item: getattr(item, "__name__", ""))
             return ["set", *sorted(self.value(item, "", False) for item in ordered)]
-        if kind in (list, tuple, dict, types.MappingProxyType):
+        if kind in (list, tuple, dict, types.MappingProxyType) or names[0] == "builtins.frozendict":
             items = value if kind in (list, tuple) else [*value, *value.values()]
             if len(items) > 2000 and set(map(type, items)) <= SCALARS:
                 return checksum(ascii(value).replace(self.project.root + "/", "").encode())
@@ -127,7 +128,8 @@ class ValueHasher(ABC):
         if typing.get_origin(value):
             return self.value([typing.get_origin(value), typing.get_args(value)])
         if is_a(value, "pydantic.FieldInfo", "dataclasses.Field"):  # Their types count elsewhere.
-            said = {k: v for k, v in attributes(value).items() if v is not None and k[0] != "_"}
+            said = {k: v for k, v in attributes(value).items() if k[0] != "_"}
+            said = {k: v for k, v in said.items() if v is not None and v is not dataclasses.MISSING}
             return self.items({k: said[k] for k in sorted(said.keys() - {"annotation", "type"})})
         if names[0].startswith(OURSELVES):  # Only what the user has put in it counts.
             held = attributes(value) | dict(getattr(value, "given", {}))
@@ -194,6 +196,19 @@ def attributes(value: Any) -> dict[str, Any]:
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
     return {k: v for k, v in found.items() if "cached_" not in type(members.get(k)).__name__}
+
+
+def is_lazy_import(value: Any) -> bool:
+    """Whether it is what `lazy import` binds, from Python 3.15 on, until the name is first used."""
+    return type(value) is getattr(types, "LazyImportType", None)
+
+
+def resolved(value: Any) -> Any:
+    """What a lazy import stands for. One that fails does so again where the step uses it."""
+    try:
+        return value.resolve() if is_lazy_import(value) else value
+    except ImportError:
+        return repr(value)
 
 
 def is_plain(value: Any, depth: int = 5) -> bool:

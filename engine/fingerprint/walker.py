@@ -1,5 +1,6 @@
 """Following a function to the project code, schemas and variables that it reaches."""
 
+import annotationlib
 import ast
 import dis
 import importlib.util
@@ -20,7 +21,13 @@ from prefect_chunks.engine.fingerprint.origins import builders
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
 from prefect_chunks.engine.fingerprint.syntax import Chain
-from prefect_chunks.engine.fingerprint.values import CODE, ValueHasher, attributes, is_plain
+from prefect_chunks.engine.fingerprint.values import (
+    CODE,
+    ValueHasher,
+    attributes,
+    is_plain,
+    resolved,
+)
 from prefect_chunks.storage.checksums import digest
 
 Names = Mapping[str, Any]
@@ -29,6 +36,7 @@ _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
     r"|struct_defaults|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
 )
+_GENERATED = re.compile("__create_fn|^<attrs")
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _HOLDERS = ("__wrapped__", "registry")
@@ -99,7 +107,7 @@ class Walker(ValueHasher):
         if not home:  # Generated, as from a template. It is a part of the variable that holds it.
             return self._function(value)
         if is_function:  # As a tool, it is a schema.
-            typed = {} if value.__name__ == "__call__" else value.__annotations__
+            typed = {} if value.__name__ == "__call__" else _declared_types(value)
             return [self.called(value), self._annotations(typed, value.__globals__)]
         if isinstance(value, ModuleType):
             return self._namespace(vars(value))
@@ -110,6 +118,7 @@ class Walker(ValueHasher):
 
     def _class(self, kind: type) -> Any:
         own, module = dict(sorted(vars(kind).items())), sys.modules.get(kind.__module__)
+        own.pop("__annotate_func__", None)
         members = {k: v for k, v in own.items() if _DECLARED.fullmatch(k) or _is_typed(v)}
         config, fields = own.get("model_config", {}), own.get("__pydantic_fields__", {})
         for name, field in fields.items() if "env_prefix" in config else ():  # A settings class.
@@ -118,11 +127,12 @@ class Walker(ValueHasher):
         local = [field.annotation for field in fields.values() if "<locals>" in kind.__qualname__]
         if is_model := any(name.startswith("_sa_") for name in own):  # SQLAlchemy's mark.
             members = {k: v for k, v in members.items() if "sqlalchemy" not in type(v).__module__}
-        generated = str(own.get("__doc__")).startswith(kind.__name__ + "(")
+        doc = own.get("__doc__")  # A dataclass without one gets its signature, or a descriptor.
+        is_written = isinstance(doc, str) and not doc.startswith(kind.__name__ + "(")
         return [
             self.value([kind.__name__, kind.__bases__, local], may_be_path=False),
-            "" if generated else str(own.get("__doc__")).split(),
-            self._annotations(inspect.get_annotations(kind), getattr(module, "__dict__", {})),
+            str(doc).split() if is_written else "",
+            self._annotations(_declared_types(kind), getattr(module, "__dict__", {})),
             self.members({k: v for k, v in members.items() if not inspect.ismemberdescriptor(v)}),
             self._columns(kind, getattr(module, "__dict__", {})) if is_model else None,
         ]
@@ -183,7 +193,8 @@ class Walker(ValueHasher):
         """Note what some code mentions, and return the names that it calls."""
 
         def look_up(chain: Chain) -> Any:
-            return reduce(lambda v, name: attributes(v).get(name), chain[1:], names.get(chain[0]))
+            start = resolved(names.get(chain[0]))
+            return reduce(lambda v, name: resolved(attributes(v).get(name)), chain[1:], start)
 
         earlier = set(self.mentions.modules)
         parameters = [(n,) for n in code.co_varnames if n not in ("self", "cls")] if code else []
@@ -211,7 +222,7 @@ class Walker(ValueHasher):
     def _variable(self, chain: Chain, names: Names, is_called: bool, key: Any) -> Any:
         """Count a variable, or only the attribute of it that is read."""
         name = label = chain[0]
-        value = names[name]
+        value = resolved(names[name])
         for attribute in chain[1:]:
             is_module = isinstance(value, ModuleType)
             if is_module and not self.project.owns(value.__name__) and chain != ("sys", "argv"):
@@ -222,7 +233,7 @@ class Walker(ValueHasher):
             if not is_open or attribute not in attributes(value):
                 break
             names, key = (vars(value), None) if is_module else (names, id(value))
-            name, value = attribute, attributes(value)[attribute]
+            name, value = attribute, resolved(attributes(value)[attribute])
             label = name if is_module else f"{label}.{name}"
         if isinstance(value, ModuleType) and not self.project.owns(value.__name__):
             return [self.value(value), self._library_settings(name, value, names)]
@@ -298,7 +309,12 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 def _is_typed(member: Any) -> bool:
     """Whether it is a method that the user wrote, and not one that a library generated."""
     code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
-    return bool(code and not re.search("__create_fn|^<attrs", code.co_filename + code.co_qualname))
+    return bool(code and not _GENERATED.search(code.co_filename + code.co_qualname))
+
+
+def _declared_types(owner: Any) -> Names:
+    """Annotations, in which a name that is imported only for type checkers is a forward reference."""
+    return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
 
 
 def _quoted(annotation: Any) -> Iterator[str]:

@@ -57,18 +57,18 @@ class Lineage:
         return msgspec.msgpack.encode({"sources": [array.tobytes() for array in arrays]})
 
     @classmethod
-    def read(cls, saved: StoredChunk) -> "Lineage":
+    def read(cls, saved: StoredChunk) -> Lineage:
         arrays = msgspec.msgpack.decode(saved.read(saved.section.ledger))["sources"]
-        return cls(*map(np.frombuffer, arrays, ("<u8", "<u4", "<u4")))
+        return cls(*map(np.frombuffer, arrays, ("<u8", "<u4", "<u4"), strict=True))
 
-    def select(self, rows: Any) -> "Lineage":
+    def select(self, rows: Any) -> Lineage:
         """For these output rows alone, of which there is at least one."""
         starts, stops = self.starts[rows], self.stops[rows]
         first = starts.min()
         return Lineage(self.ids[first : stops.max()], starts - first, stops - first)
 
     @classmethod
-    def join(cls, many: Sequence["Lineage"]) -> "Lineage":
+    def join(cls, many: Sequence[Lineage]) -> Lineage:
         offsets = np.cumsum([0, *(len(own.ids) for own in many)])
         shifted = [
             (o.ids, o.starts + at, o.stops + at) for o, at in zip(many, offsets, strict=False)
@@ -127,13 +127,13 @@ def find_appended(job: Job, today: Origins, intact: set[str], force: bool) -> Ap
     for saved in (saved for saved in head.saved(folder) if saved.section.appended):
         try:
             found.staying += _still_gone(saved, present, arrived, saved.name in intact)
-        except (DamageError, FileNotFoundError):
+        except DamageError, FileNotFoundError:
             if not force:
                 raise _damaged(folder.place(saved.name)) from None
     if (gone := ~np.isin(before, ids)).any():
         try:
             _add_newly_gone(found, folder, head, before, gone, intact, force)
-        except (DamageError, FileNotFoundError):
+        except DamageError, FileNotFoundError:
             if not force:
                 raise _damaged(f"A file of version {head.version} of {folder}") from None
     return found
@@ -248,7 +248,7 @@ def _is_whole(chunks: Sequence[StoredChunk], force: bool) -> bool:
     try:
         for saved in chunks:
             saved.read(saved.section.data)
-    except (DamageError, FileNotFoundError):
+    except DamageError, FileNotFoundError:
         if not force:
             raise
         return False

@@ -32,7 +32,7 @@ class Pieces:
 class Output:
     """The rows that a step made of one chunk."""
 
-    chunk: "Chunk"
+    chunk: Chunk
     saved: StoredChunk
     remove: tuple[str, ...]
     """The step's own `remove_columns`."""
@@ -54,7 +54,7 @@ class Slice:
     def rows(self) -> int:
         return self.stop - self.start
 
-    def between(self, start: int, stop: int) -> "Slice":
+    def between(self, start: int, stop: int) -> Slice:
         size = self.size * (stop - start) // max(1, self.rows)
         return replace(self, start=self.start + start, stop=self.start + stop, size=size)
 
@@ -83,7 +83,7 @@ class Chunk:
         parts = [(part.content, part.start, part.stop) for part in self.slices]
         return digest(parts, self.split) if self.split else digest(parts)
 
-    def with_inputs(self, convert: Callable[[Input, Piece], Input]) -> "Chunk":
+    def with_inputs(self, convert: Callable[[Input, Piece], Input]) -> Chunk:
         """The same chunk, with each piece of the source read through another input."""
 
         def converted(source: Pieces | Output) -> Pieces | Output:

@@ -83,7 +83,7 @@ class StepHistory(msgspec.Struct):
     services: Numbers = {}
 
     @classmethod
-    def read(cls, job: Job) -> "StepHistory":
+    def read(cls, job: Job) -> StepHistory:
         return (read_cache(job.folder, STEPS, cls) if STEPS in job.files else None) or cls()
 
     def write(self, job: Job) -> None:

@@ -57,7 +57,7 @@ class Origins:
     _executor: Executor
 
     @classmethod
-    def of(cls, source: Source, executor: Executor) -> "Origins":
+    def of(cls, source: Source, executor: Executor) -> Origins:
         pieces, places = [], []
         for part in (part for chunk in source.chunks for part in chunk.slices):
             assert isinstance(part.source, Pieces)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from annotationlib import Format
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,8 @@ from prefect_chunks.engine.steps.service import Service
 from prefect_chunks.storage.errors import UsageError
 
 ASYNC_CONCURRENCY = 16
+signature_of = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+"""Also of a function whose annotations use names that are imported only for type checkers."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +41,7 @@ class Function:
         """Whether it is async, if need be behind a decorator that is not."""
         return self.is_async or _is_async(inspect.unwrap(innermost(self.call)))
 
-    def built(self) -> "Function":
+    def built(self) -> Function:
         return Function(self.call(), self.kwargs) if self.is_class else self
 
 
@@ -53,7 +56,7 @@ class Step:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Its values for options that neither it nor its job sets."""
     secrets: tuple[str, ...] = ()
-    then: "Step | None" = None
+    then: Step | None = None
     """A step that always follows it."""
 
     def __repr__(self) -> str:
@@ -200,10 +203,10 @@ def _accepted(function: Any, fn_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     target = innermost(function)
     call = target.__call__ if inspect.isclass(target) else function
     try:
-        parameters = inspect.signature(call, follow_wrapped=False).parameters
+        parameters = signature_of(call, follow_wrapped=False).parameters
         if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in list(parameters.values())[1:]):
-            parameters = inspect.signature(call).parameters  # A decorator passes them on.
-    except (TypeError, ValueError):
+            parameters = signature_of(call).parameters  # A decorator passes them on.
+    except TypeError, ValueError:
         return dict(fn_kwargs)
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {name: value for name, value in fn_kwargs.items() if takes_all or name in parameters}

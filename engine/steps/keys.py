@@ -19,7 +19,7 @@ class Keying(msgspec.Struct, frozen=True):
     """The columns that a service returns. Its keys and results go by position, not by name."""
 
     @classmethod
-    def of(cls, step: Step) -> "Keying":
+    def of(cls, step: Step) -> Keying:
         options = step.options
         size = options.batch_size if options.batched and not options.independent else 0
         outputs = step.service.outputs if step.service else ()

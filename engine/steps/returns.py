@@ -120,7 +120,7 @@ def _are_flat(items: Any, argument: Row) -> bool:
 
 def _is_untouched(argument: Row, before: Row) -> bool:
     same_keys = type(argument) is dict and argument.keys() == before.keys()
-    return same_keys and all(map(operator.is_, argument.values(), before.values()))
+    return same_keys and all(map(operator.is_, argument.values(), before.values(), strict=True))
 
 
 def _is_same_scalar(value: Any, before: Any) -> bool:
@@ -212,7 +212,9 @@ def _edits(argument: Any, before: dict[str, Any], echoed: bool) -> dict[str, Any
         if name not in before or before[name][0] is not column:
             return True
         copy = before[name][1]
-        return echoed and not (len(column) == len(copy) and all(map(_is_same_scalar, column, copy)))
+        return echoed and not (
+            len(column) == len(copy) and all(map(_is_same_scalar, column, copy, strict=True))
+        )
 
     columns = argument.items() if type(argument) is dict else ()
     return {name: column for name, column in columns if is_edited(name, column)}

@@ -77,5 +77,5 @@ class Service(ABC):
         """The mean cost today of calls like these, each given as the values of its `outputs`."""
 
     @abstractmethod
-    def session(self, outstanding: Outstanding) -> AbstractContextManager["Service"]:
+    def session(self, outstanding: Outstanding) -> AbstractContextManager[Service]:
         """The function for this run. It may first answer calls in bulk; it is called for the rest."""

@@ -106,4 +106,4 @@ def without_ranges(table: pa.Table) -> pa.Table:
 
 
 def _each(table: pa.Table, convert: Any) -> pa.Table:
-    return table_of(list(map(convert, table.schema, table.columns)), table.num_rows)
+    return table_of(list(map(convert, table.schema, table.columns, strict=True)), table.num_rows)

@@ -59,4 +59,4 @@ def widened(field: pa.Field, column: Any) -> tuple[pa.Field, Any]:
 def widened_table(table: pa.Table) -> pa.Table:
     if not any(map(is_narrowed, table.schema)):
         return table
-    return table_of(list(map(widened, table.schema, table.columns)), table.num_rows)
+    return table_of(list(map(widened, table.schema, table.columns, strict=True)), table.num_rows)

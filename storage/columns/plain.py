@@ -95,7 +95,9 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         if issubclass(kind, base):
             return convert
     is_array = hasattr(kind, "__array__") and not issubclass(kind, np.generic)
-    return np.asarray if is_array else _refuse
+    if is_array:
+        return np.asarray
+    return _refuse
 
 
 def _from_numpy_time(value: Any) -> Any:

@@ -128,7 +128,7 @@ class Joiner:
             known = self._fields.get(field.name, field)
             try:
                 joined = _join_fields(known, field)
-            except (TypeError, pa.ArrowException):
+            except TypeError, pa.ArrowException:
                 raise self._conflict(known, field, label, "") from None
             notes = notes_of(joined)
             if (

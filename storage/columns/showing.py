@@ -13,7 +13,7 @@ def rows_to_show(table: pa.Table) -> list[dict[str, Any]]:
     def shown(cell: pa.ChunkedArray) -> Any:
         try:
             return to_python(cell)[0]
-        except (OverflowError, ValueError):
+        except OverflowError, ValueError:
             return " ".join(cell.combine_chunks().to_string().split())[1:-1].strip()
 
     names = table.column_names

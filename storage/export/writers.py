@@ -118,7 +118,7 @@ def jsonl(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterat
                     f"Column {name!r} holds NaN or infinity, which JSON cannot. The dataset is "
                     "safe, and nothing was exported. Export to .parquet or .csv instead."
                 )
-        columns = map(_values, schema.names, table.columns)
+        columns = map(_values, schema.names, table.columns, strict=True)
         rows = zip(*columns, strict=True) if schema else [()] * len(table)
         yield _encoder.encode_lines([dict(zip(schema.names, row, strict=True)) for row in rows])
 

@@ -184,7 +184,7 @@ def test_a_refused_cut_off_or_bad_request_is_its_rows_error_and_sent_once(
     result = map_direct(rows([*"abcd", None]), ask, out, max_errors=4)
     assert (result.load()["reply"][:], provider.asked()) == (["line\u2028break"], list("abcd"))
     causes = "refused", "cut off", "too long", "must be text"
-    assert all(map(str.__contains__, result.load_errors()["error"], causes))
+    assert all(map(str.__contains__, result.load_errors()["error"], causes, strict=True))
     assert (result.errors, result.cost) == (4, 1.5 if batch else 3)
 
 

@@ -251,6 +251,26 @@ def test_the_version_of_plain_code_is_the_same_in_every_python(tmp_path):
     assert run(script(tmp_path / "job.py", code)).stdout.strip() == "bb78f28d37ad17c1"
 
 
+def test_the_version_of_classes_and_imports_is_the_same_in_every_python(tmp_path):
+    code = """
+        import dataclasses, enum, typing
+        from prefect_chunks.engine.fingerprint.code import Fingerprint
+        class Tone(enum.Enum):
+            DRY = "dry"
+        class Turn(typing.TypedDict):
+            text: str | None
+        @dataclasses.dataclass(frozen=True)
+        class Ask:
+            tone: Tone = Tone.DRY
+            turns: list[Turn] = dataclasses.field(default_factory=list)
+            def __call__(self, row):
+                import json
+                return {"text": json.dumps(self.turns)}
+        print(Fingerprint([Ask()], {}).code_version)
+    """
+    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "5a923017fb76edf7"
+
+
 def test_a_run_says_what_changed_before_it_recomputes(tmp_path):
     job = """
         import helpers
