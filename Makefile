@@ -34,9 +34,11 @@ test-slow: $(BIN)/python
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 # Daft and Curator need older libraries than we do, so each of these groups gets its own environment.
+# Curator pins a pandas that has no build after Python 3.12.
 benchmark: $(BIN)/python
 	@for group in peers cocoindex curator datachain; do \
-		$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/$$group && \
+		python=$$([ $$group = curator ] && echo 3.12 || echo $(PYTHON)); \
+		$(UV) venv --quiet --allow-existing --python $$python .tools/$$group && \
 		$(UV) pip install --quiet --python .tools/$$group/bin/python --group $$group || exit; \
 	done
 	@$(INSTALL) --group test --group benchmark

@@ -17,8 +17,6 @@ TRAIN = """
     from torch.utils.data import DataLoader
     from prefect_chunks import ChunksError, Loader
 
-    accelerator, seen = Accelerator(cpu=True), {}
-
     def build(**options):
         return Loader(range(23), 3, shuffle=True, batch_format="torch", **options)
 
@@ -32,25 +30,27 @@ TRAIN = """
     def wrap(loader, workers=0):
         return DataLoader(loader, batch_size=None, num_workers=workers)
 
-    seen["refused"] = [
-        read(accelerator.prepare(wrap(build()))),
-        read(accelerator.prepare(wrap(build(), workers=1))),
-        read(accelerator.prepare(wrap(build(world_size=1)))),
-        read(prepare_data_loader(wrap(build()), dispatch_batches=False)),
-    ]
-    seen["bare"] = read(accelerator.prepare(build()))
-    seen["wrapped"] = read(wrap(build(), workers=1))
+    if __name__ == "__main__":  # The workers of a DataLoader import this script.
+        accelerator, seen = Accelerator(cpu=True), {}
+        seen["refused"] = [
+            read(accelerator.prepare(wrap(build()))),
+            read(accelerator.prepare(wrap(build(), workers=1))),
+            read(accelerator.prepare(wrap(build(world_size=1)))),
+            read(prepare_data_loader(wrap(build()), dispatch_batches=False)),
+        ]
+        seen["bare"] = read(accelerator.prepare(build()))
+        seen["wrapped"] = read(wrap(build(), workers=1))
 
-    loader = build()
-    accelerator.register_for_checkpointing(loader)
-    seen["resumed"] = read([next(iter(loader))])
-    accelerator.save_state("state")
-    accelerator.wait_for_everyone()
-    read(loader)
-    accelerator.load_state("state")
-    seen["resumed"] += read(loader)
-    pathlib.Path(f"{accelerator.process_index}.json").write_text(json.dumps(seen))
-    accelerator.end_training()
+        loader = build()
+        accelerator.register_for_checkpointing(loader)
+        seen["resumed"] = read([next(iter(loader))])
+        accelerator.save_state("state")
+        accelerator.wait_for_everyone()
+        read(loader)
+        accelerator.load_state("state")
+        seen["resumed"] += read(loader)
+        pathlib.Path(f"{accelerator.process_index}.json").write_text(json.dumps(seen))
+        accelerator.end_training()
 """
 
 

@@ -124,10 +124,10 @@ def test_a_workers_state_is_refused_under_another_layout(workers, batch_size):
 
 def test_forked_workers_resume_on_the_saved_version_from_s3(bucket, tmp_path):
     publish(bucket, pa.table({"index": np.arange(23)}))
-    first = stateful(build(bucket, cache_dir=tmp_path / "a"))
+    first = stateful(build(bucket, cache_dir=tmp_path / "a"), multiprocessing_context="fork")
     head = indices(islice(first, 3))
     publish(bucket, pa.table({"index": np.arange(100, 140)}))
-    second = stateful(build(bucket, cache_dir=tmp_path / "b"))
+    second = stateful(build(bucket, cache_dir=tmp_path / "b"), multiprocessing_context="fork")
     second.load_state_dict(first.state_dict())
     assert [head + indices(second), indices(second)] == epochs(build(), 2)
 
