@@ -15,9 +15,10 @@ from prefect_chunks.engine.fingerprint.project import Project
 def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, dict[str, Any]]]:
     """What has set up each variable that holds one of these objects, and the names that it saw."""
     stack = (f for f, _ in traceback.walk_stack(None) if project.owns(f.f_globals.get("__name__")))
-    frames = [(frame, frame.f_locals) for frame in stack]  # Each access makes another mapping.
-    running = {id(names): frame for frame, names in frames if "_ih" not in names}
-    scopes = [*project.namespaces(), *(names for _, names in frames if id(names) in running)]
+    # Each access to a function's `f_locals` makes another mapping, so these are kept for their ids.
+    frames = [(frame, frame.f_locals) for frame in stack if "_ih" not in frame.f_locals]
+    running = {id(names): frame for frame, names in frames}
+    scopes = [*project.namespaces(), *(names for _, names in frames)]
     for value, names in itertools.product(holders, scopes):
         frame = running.get(id(names))
         outer, last = (frame.f_globals, frame.f_lineno) if frame else ({}, sys.maxsize)

@@ -36,7 +36,6 @@ _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
     r"|struct_defaults|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
 )
-_GENERATED = re.compile("__create_fn|^<attrs")
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _HOLDERS = ("__wrapped__", "registry")
@@ -309,7 +308,7 @@ def _closure(function: FunctionType) -> dict[str, Any]:
 def _is_typed(member: Any) -> bool:
     """Whether it is a method that the user wrote, and not one that a library generated."""
     code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
-    return bool(code and not _GENERATED.search(code.co_filename + code.co_qualname))
+    return bool(code and not re.search("__create_fn|^<attrs", code.co_filename + code.co_qualname))
 
 
 def _declared_types(owner: Any) -> Names:
