@@ -68,11 +68,10 @@ class _CodeVersion:
             return
         recorder, shared = Recorder(digests), self._shared_reads[self._version]
         reads |= {name: digests.of(name) for name in shared.copy()}
-        token = recorder.start(arguments)
-        try:
+        started = recorder.start(arguments)
+        with recorder.listening() as seen:
             yield reads
-        finally:
-            own = recorder.stop(token) or {}
+        own = recorder.stop(started, seen) or {}
         shared |= (whole := recorder.reads()).keys()
         reads |= whole | own
         for name in list(filter(digests.is_written, reads)):

@@ -51,11 +51,10 @@ class BuiltStep:
         """Ready to call. A model is loaded once, and only when a call needs it."""
         with self._lock:
             if self._functions is None:
-                token = self.recorder.start(None)
-                try:
-                    self._functions = [function.built() for function in self.step.functions]
-                finally:
-                    self.recorder.stop(token)
+                with self.recorder.listening() as seen:
+                    functions = [function.built() for function in self.step.functions]
+                self.recorder.stop(self.recorder.start(None), seen)
+                self._functions = functions
             return self._functions
 
     def reads(self) -> dict[str, str]:

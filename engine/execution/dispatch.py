@@ -3,8 +3,11 @@
 import string
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ import pyarrow as pa
 from prefect_chunks.engine.execution.calls import Call, by_block, results_of
 from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.failures import Failures, RowCountError, stops_the_run
-from prefect_chunks.engine.execution.journal import Journal
+from prefect_chunks.engine.execution.journal import Journal, drain
 from prefect_chunks.engine.execution.shared import Stopped
 from prefect_chunks.engine.execution.spending import payer
 from prefect_chunks.engine.steps.applying import Application
@@ -31,11 +34,21 @@ from prefect_chunks.storage.columns.tables import concat, take
 
 Group = Sequence[Call]
 """What the function is given at one time: a row, a whole batch, or a batch of independent rows."""
-Attempt = Callable[[Group], Awaitable[None]]
 _BATCHES_SORTED_TOGETHER = 128
 _ROWS_SORTED_TOGETHER = 16_000  # However short, a waiting row takes a kilobyte.
 _SIZE_SORTED_TOGETHER = 96 << 20
 _WORDS = (string.ascii_letters + string.whitespace).encode()
+
+
+@dataclass(slots=True)
+class _Running:
+    """What one coroutine is attempting, and the files that it has been seen to read."""
+
+    seen: set[str]
+    calls: Group = ()
+
+
+Attempt = Callable[[_Running, Group], Awaitable[None]]
 
 
 def _size(row: bytes) -> int:
@@ -52,7 +65,7 @@ class Dispatcher:
         self.calls = self.rows = 0
         """As of the last `report`: calls that were made, and input rows that are finished."""
         self.cost = 0.0
-        self._unreported: deque[tuple[int, int]] = deque()
+        self._unreported: list[tuple[int, int]] = []
         self._counting = threading.Lock()
         self._waiting: list[Call] = []
         """Independent rows that are not in a batch yet."""
@@ -116,8 +129,9 @@ class Dispatcher:
     async def _run(self, groups: Iterable[Group], attempt: Attempt) -> None:
         made = False
         try:
-            abandoned = self._failures.abandoned
-            await self._caller.attempt_each(groups, attempt, self._give_up, abandoned)
+            with self._observing() as running:
+                abandoned, own = self._failures.abandoned, partial(attempt, running)
+                await self._caller.attempt_each(groups, own, self._give_up, abandoned)
             made = True
         except Stopped:
             pass
@@ -142,52 +156,53 @@ class Dispatcher:
         self._unreported.append((len(calls), 0 if self._failures.problem else len(rows)))
         return ()
 
-    def _observe(self, calls: Group, values: Any) -> Any:
-        """From now until `_end_observing`, note what the function reads and spends."""
-        return payer.set((self._pay, calls)), self._recorder and self._recorder.start(values)
-
-    def _end_observing(self, calls: Group, tokens: Any) -> None:
-        payer.reset(tokens[0])
-        if self._recorder and (reads := self._recorder.stop(tokens[1])):
-            self._bind(calls, reads)
+    @contextmanager
+    def _observing(self) -> Iterator[_Running]:
+        """Note what the functions that this coroutine calls read and spend."""
+        with self._recorder.listening() if self._recorder else nullcontext(set[str]()) as seen:
+            running = _Running(seen)
+            with payer.set(partial(self._pay, running)):
+                yield running
 
     def _bind(self, calls: Group, reads: dict[str, str]) -> None:
         """Of independent rows, each depends on the files that it names and on those that none does."""
         recorder, named = self._built.recorder, [reads]
         if len(calls) > 1:
-            named = [recorder.stop(recorder.start(call.values())) or {} for call in calls]
+            named = [recorder.stop(recorder.start(c.values()), set()) or {} for c in calls]
         common = reads.keys() - {name for own in named for name in own}
         for call, own in zip(calls, named, strict=True):
             call.reads = (
                 (call.reads or {}) | own | {n: reads[n] for n in reads if n in own or n in common}
             )
 
-    def _pay(self, calls: Group, dollars: float) -> None:
+    def _pay(self, running: _Running, dollars: float) -> None:
+        calls = running.calls
         self._shared.dollars.add(dollars)
         with self._counting:
             self.cost += dollars
             for call in calls:
                 call.cost += dollars / len(calls)
 
-    async def _on_row(self, decoders: Decoders, calls: Group) -> None:
-        (call,) = calls
+    async def _on_row(self, decoders: Decoders, running: _Running, calls: Group) -> None:
+        (call,) = running.calls = calls
         row, index = call.values(), call.block.index + call.block.good[call.number]
-        tokens = self._observe(calls, row)
+        started = (recorder := self._recorder) and recorder.start(row)
         try:
             call.returned = await self._application.to_row(row, index, decoders)
         finally:
-            self._end_observing(calls, tokens)
+            if recorder and started and (reads := recorder.stop(started, running.seen)):
+                self._bind(calls, reads)
         self._journal.rows.append(call)
         self._unreported.append((1, 1))
 
-    async def _on_batch(self, decoders: Decoders, calls: Group) -> None:
+    async def _on_batch(self, decoders: Decoders, running: _Running, calls: Group) -> None:
         block = calls[0].block
         values, as_table = calls[0].values(), lambda: block.keyed(block.keying).table
-        table, shape = await self._batch(calls, values, decoders, as_table)
+        table, shape = await self._batch(running, calls, values, decoders, as_table)
         self._journal.tables.append(results_of(calls, [table.num_rows], [shape], table))
         self._unreported.append((1, len(block.good)))
 
-    async def _on_independent(self, calls: Group) -> None:
+    async def _on_independent(self, running: _Running, calls: Group) -> None:
         parts = by_block(calls)
 
         def as_table() -> pa.Table:
@@ -200,7 +215,7 @@ class Dispatcher:
         else:
             values = as_table()
         fields = [f for block, _ in parts for f in block.rows.fields(block.keying.columns)]
-        table, shape = await self._batch(calls, values, media_decoders(fields), as_table)
+        table, shape = await self._batch(running, calls, values, media_decoders(fields), as_table)
         if shape.regrouped:
             raise RowCountError(
                 f"The function returned {table.num_rows} rows for {len(calls)}, but independent=True "
@@ -211,7 +226,7 @@ class Dispatcher:
         self._unreported.append((len(calls), len(calls)))
 
     async def _batch(
-        self, calls: Group, values: Any, decoders: Decoders, as_table: Callable[[], pa.Table]
+        self, running: _Running, calls: Group, values: Any, decoders: Decoders, as_table: Callable[[], pa.Table]
     ) -> Any:
         if isinstance(values, pa.Table):
             argument = batch_of_table(values, self._options.batch_format)
@@ -223,11 +238,12 @@ class Dispatcher:
             indices = [first.index + at for at in first.good]
         else:
             indices = [call.block.index + call.block.good[call.number] for call in calls]
-        tokens = self._observe(calls, values)
+        running.calls, started = calls, (recorder := self._recorder) and recorder.start(values)
         try:
             return await self._application.to_batch(argument, indices, as_table)
         finally:
-            self._end_observing(calls, tokens)
+            if recorder and started and (reads := recorder.stop(started, running.seen)):
+                self._bind(calls, reads)
 
     def finished_without_call(self, rows: int) -> None:
         self._unreported.append((0, rows))
@@ -235,8 +251,8 @@ class Dispatcher:
     def report(self) -> None:
         """Add what has ended since the last time to this chunk's counts and to the run's."""
         with self._counting:
-            ended = [self._unreported.popleft() for _ in range(len(self._unreported))]
-            calls, rows = sum(calls for calls, _ in ended), sum(rows for _, rows in ended)
+            ended = drain(self._unreported)
+            calls, rows = (sum(map(itemgetter(at), ended)) for at in (0, 1))
             self.calls, self.rows = self.calls + calls, self.rows + rows
         if ended:
             self._shared.calls.add(calls)

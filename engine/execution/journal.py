@@ -3,7 +3,6 @@
 import secrets
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -35,9 +34,9 @@ class Journal:
         preview: Callable[[Sequence[Results], dict[str, str]], list[str]],
     ) -> None:
         self._preview = preview
-        self.rows: deque[Call] = deque()
+        self.rows: list[Call] = []
         """Append a row call here once it has its result."""
-        self.tables: deque[Results] = deque()
+        self.tables: list[Results] = []
         """Append the results of a batch here."""
         self._built, self._shared = context.built, context.shared
         self._folder = context.built.config.checkpoints
@@ -89,8 +88,8 @@ class Journal:
         """Turn the rows finished so far into columns, which take less memory."""
         if self._lock.acquire(wait):
             try:
-                self._convert(_drain(self.rows))
-                self._unsaved += _drain(self.tables)
+                self._convert(drain(self.rows))
+                self._unsaved += drain(self.tables)
             finally:
                 self._lock.release()
 
@@ -150,5 +149,8 @@ class Journal:
                 self._folder.delete([name for _, names, _ in files for name in names])
 
 
-def _drain(items: deque[Any]) -> list[Any]:
-    return [items.popleft() for _ in range(len(items))]
+def drain[T](items: list[T]) -> list[T]:
+    """Take the items out of a list that other threads may be appending to."""
+    taken = items.copy()
+    del items[: len(taken)]
+    return taken

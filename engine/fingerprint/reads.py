@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import events
@@ -56,26 +56,33 @@ class Recorder:
         events.install()
         events.recorders.add(self)
 
-    def start(self, values: Any) -> Any:
-        """Call this before a call, in its thread or task, with its row or batch as stored."""
+    @contextmanager
+    def listening(self) -> Iterator[set[str]]:
+        """Hear what this thread or task reads, in one call or in several in turn."""
+        token = events.current_call.set((self, seen := set[str]()))
+        try:
+            yield seen
+        finally:
+            events.current_call.reset(token)
+
+    def start(self, values: Any) -> tuple[list[Any], Reads]:
+        """Call this before a call, with its row or batch as stored."""
         cells = [*values.values()] if values else []
         reads: Reads = {}
         for cell in cells:
             if (kind := type(cell)) is list and cell:
                 kind = list if type(cell[0]) not in (int, float) else int
-            if kind is list or kind is dict or (kind is str and EXTENSION(cell[-12:])):
+            if EXTENSION(cell[-12:]) if kind is str else (kind is list or kind is dict):
                 reads |= {name: self._digest(name) for name in self._named_by(cell)}
-        seen: set[str] = set()
-        return events.current_call.set((self, seen)), cells, reads, seen
+        return cells, reads
 
-    def stop(self, token: Any) -> Reads | None:
-        """Call this after it. Returns the reads that bind only this call."""
-        reset, cells, reads, seen = token
-        events.current_call.reset(reset)
+    def stop(self, started: tuple[list[Any], Reads], seen: set[str]) -> Reads | None:
+        """Call this after it. Empties `seen`, and returns the reads that bind only this call."""
+        cells, reads = started
         if not (seen or reads or self._by_value):
             return None
         values = set(map(str, _flat(cells))) - self.scope.texts - {""}
-        self._sort_out(seen - reads.keys(), values)
+        self._sort_out({seen.pop() for _ in range(len(seen))} - reads.keys(), values)
         for name in {*reads}.union(*(self._by_value.get(value, ()) for value in values)):
             before, reads[name], path = (
                 reads.get(name),

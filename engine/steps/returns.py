@@ -4,7 +4,6 @@ Only what a call adds is kept as its result. Input columns are taken from the in
 they keep their exact types, and changing `remove_columns` costs no calls.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import lru_cache
 from itertools import chain
@@ -119,8 +118,12 @@ def _are_flat(items: Any, argument: Row) -> bool:
 
 
 def _is_untouched(argument: Row, before: Row) -> bool:
-    same_keys = type(argument) is dict and argument.keys() == before.keys()
-    return same_keys and all(map(operator.is_, argument.values(), before.values(), strict=True))
+    if type(argument) is not dict or len(argument) != len(before):
+        return False
+    for name, value in before.items():  # noqa: SIM110  It runs for every row, and all() is slower.
+        if argument.get(name, before) is not value:
+            return False
+    return True
 
 
 def _is_same_scalar(value: Any, before: Any) -> bool:
