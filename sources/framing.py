@@ -59,12 +59,15 @@ def octets(data: Any) -> Any:
 
 def positions(data: Any, *wanted: int) -> Any:
     """Where any of these bytes are."""
-    array, packed = octets(data), []
-    for at in range(0, len(array) or 1, _WINDOW):
-        matches = (array[at : at + _WINDOW] == byte for byte in wanted)
-        packed.append(np.packbits(reduce(operator.ior, matches)))
+    array = octets(data)
+
+    def matches(at: int) -> Any:
+        return reduce(operator.ior, [array[at : at + _WINDOW] == byte for byte in wanted])
+
+    if len(array) <= _WINDOW:
+        return matches(0).nonzero()[0]
     # Most bytes are none of them, so it is quicker to look at eight at a time first.
-    eights = np.concatenate(packed)
+    eights = np.concatenate([np.packbits(matches(at)) for at in range(0, len(array), _WINDOW)])
     some = np.flatnonzero(eights != 0)
     bits = np.flatnonzero(np.unpackbits(eights[some]).view(bool))
     return some[bits >> 3] * 8 + (bits & 7)
@@ -76,7 +79,7 @@ def _members(characters: bytes) -> Any:
 
 
 def among(values: Any, characters: bytes) -> Any:
-    return _members(characters)[values]
+    return _members(characters).take(values)
 
 
 def breaks(data: bytes) -> Any:
@@ -101,21 +104,21 @@ def split_at(data: bytes, separators: Any, final: bool) -> Spans:
     """What lies between one-byte separators."""
     starts = np.concatenate([[0], separators + 1])
     if final:
-        return Spans(starts, np.append(separators, len(data)), len(data))
+        return Spans(starts, np.concatenate([separators, [len(data)]]), len(data))
     return Spans(starts[:-1], separators, int(starts[-1]))
 
 
 def trim(data: bytes, spans: Spans, characters: bytes = SPACE) -> Spans:
     """The spans without these characters at either end. Some may become empty."""
     array, starts, stops = octets(data), spans.starts.copy(), spans.stops.copy()
-    left = np.flatnonzero(starts < stops)
+    (left,) = (starts < stops).nonzero()
     for _ in range(8):
         front, back = (among(array[at], characters) for at in (starts[left], stops[left] - 1))
+        if not np.count_nonzero(front | back):
+            return Spans(starts, stops, spans.used)
         starts[left] += front
         stops[left] -= back & (starts[left] < stops[left])
         left = left[(front | back) & (starts[left] < stops[left])]
-        if not len(left):
-            break
     for index in left:
         rest = data[starts[index] : stops[index]].lstrip(characters)
         starts[index] = stops[index] - len(rest)
@@ -138,7 +141,7 @@ def blocks(
     Messages count in `unit`. `above` is the number of lines before `start`, if that is known.
     """
     with source.open() as file:
-        lines = count_lines(file.read(start), 0, start) if above is None else above
+        lines = count_lines(file.read(start), 0, start) if start and above is None else above or 0
         left, offset, final = 0, start, False
         while not final:
             size = next_size(left)
@@ -150,7 +153,7 @@ def blocks(
             spans = checked_spans(source, frame, data, final, unit, offset, lines)
             if spans.used or final:
                 yield RecordBytes(data, spans, offset, lines)
-                lines += count_lines(data, 0, spans.used)
+                lines += 0 if final else count_lines(data, 0, spans.used)
             left, offset = len(data) - spans.used, offset + spans.used
 
 

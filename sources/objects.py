@@ -85,6 +85,8 @@ class Objects(Framed):
             return set()
         low = self.starts[0]
         opening = positions(memoryview(self.data)[low : self.stops[-1]], *b"[{")
+        if len(opening) <= DEEPEST:
+            return set()
         counts = np.diff(np.searchsorted(opening, self.stops - low), prepend=0)
         return {
             int(index)

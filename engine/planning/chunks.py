@@ -17,6 +17,8 @@ from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parts import StoredChunk
 
+OPENING = 32 << 10
+"""Starting on a file or a piece takes as long as parsing this many bytes of it."""
 Runs = list[tuple[int, int]]
 """Consecutive rows that came from one input file: the file's number, and how many rows."""
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from prefect_chunks.engine.execution.executor import Executor
 from prefect_chunks.engine.execution.rows import SourceRows
-from prefect_chunks.engine.planning.chunks import Pieces
+from prefect_chunks.engine.planning.chunks import OPENING, Pieces
 from prefect_chunks.engine.planning.source import Source
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Input, Piece
@@ -73,7 +73,7 @@ class Origins:
         for some in lots_of(places, lambda place: place[1].size, _BYTES_AT_ONCE, len(places)):
             readable = [(self._source.readable(*place), place[1]) for place in some]
             lots = lots_of(readable, lambda place: place[1].size, _BYTES_A_LOT, _PIECES_A_LOT)
-            size = sum(piece.size for _, piece in some)
+            size = sum(OPENING + piece.size for _, piece in some)
             yield from (own for lot in self._executor.map(_hash, lots, size) for own in lot)
 
     def hash_rows(self, earlier: Sequence[Origin]) -> None:

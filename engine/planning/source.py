@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from prefect_chunks.engine.planning.chunks import Chunk, Pieces, Slice
+from prefect_chunks.engine.planning.chunks import OPENING, Chunk, Pieces, Slice
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.storage.checksums import digest
@@ -89,7 +89,7 @@ def cut_source(
     changed = [(s, known.pieces.get(known.identities.get(s.label, ""), [])) for s in unknown]
     lots = list(lots_of(changed, lambda pair: pair[0].size, _BYTES_A_SCAN, _FILES_A_SCAN))
     in_memory = any(source.value is not None for source in unknown)
-    size = sum(source.size for source in unknown)
+    size = sum(OPENING + source.size for source in unknown)
     scanned = chain.from_iterable(map(scan, lots) if in_memory else map_all(scan, lots, size))
     found = dict(zip(map(id, unknown), scanned, strict=True))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from prefect_chunks.engine.execution.blocks import call_count, keys_of_chunk
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.planning.chunks import Chunk, first_indices
+from prefect_chunks.engine.planning.chunks import OPENING, Chunk, first_indices
 from prefect_chunks.engine.planning.history import StepHistory
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.index import Hit, Index
@@ -164,7 +164,7 @@ def look_up(
             if not index.left:
                 break
             jobs = [(readable(plan.chunks[n]), plan.indices[n]) for n in lot]
-            size = sum(chunk.size for chunk, _ in jobs)
+            size = sum(OPENING * len(chunk.slices) + chunk.size for chunk, _ in jobs)
             results = executor.map(partial(keys_of_chunk, keying, executor.cache), jobs, size)
             for n, keys in zip(lot, results, strict=True):
                 keyed[n] = keys, index.match_same_rows(keys.keys, keys.origins, wanted[n])
