@@ -1,7 +1,7 @@
 """What files, folders and environment variables hold now, under names that suit any machine.
 
-A name is `env:MODEL`, `file:` and a path, or `declared:` and a path or URL from `depends_on`. A path
-may be a file's, a folder's, or a pattern such as `docs/*.md`.
+A name is `env:MODEL`, `file:` and a path, `table:app.db:prompts`, or `declared:` and a path or URL
+from `depends_on`. A path may be a file's, a folder's, or a pattern such as `docs/*.md`.
 """
 
 import os
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import xxhash
 
+from prefect_chunks.engine.fingerprint.databases import content_of
 from prefect_chunks.engine.fingerprint.scope import DATABASE, Scope, listing
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.redact import is_secret_variable, without_assigned, without_secrets
@@ -36,6 +37,12 @@ class Digests:
         if kind == "env":
             return self._variable(subject.upper())
         contents = {}
+        if kind == "table":
+            path, table = self.scope.path_of(name).rsplit(":", 1)
+            stamps = [_stamp(info) for _, info in self.scope.files(path)]
+            return self._cached(
+                name, " ".join(stamps) if all(stamps) else "", content_of(path, table)
+            )
         if "://" in subject:
             folder, stats = listing(*self.scope.declared.get(name, (subject, {})))
             for file, stat in stats.items():
@@ -67,11 +74,10 @@ class Digests:
         return digest({k: without_secrets(v) for k, v in found if not is_secret_variable(k, v)})
 
     def _file(self, path: str, info: os.stat_result) -> str:
-        # A second write within one tick of the filesystem's clock would leave the same stamp.
-        is_settled = time.time_ns() - info.st_ctime_ns > 20_000_000
-        stamp = f"{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if is_settled else ""
         with suppress(OSError):
-            return self._cached(self.scope.project.portable(path), stamp, _blocks(path, info))
+            return self._cached(
+                self.scope.project.portable(path), _stamp(info), _blocks(path, info)
+            )
         return ABSENT
 
     def _cached(self, key: str, stamp: str, blocks: Iterable[bytes]) -> str:
@@ -82,6 +88,12 @@ class Digests:
                 hasher.update(block)
             self.known[key] = stamp, (content := hasher.hexdigest())
         return content
+
+
+def _stamp(info: os.stat_result) -> str:
+    """Empty if a second write, within one tick of the filesystem's clock, could leave it as it is."""
+    is_settled = time.time_ns() - info.st_ctime_ns > 20_000_000
+    return f"{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if is_settled else ""
 
 
 def _blocks(path: str, info: os.stat_result) -> Iterator[bytes]:

@@ -24,6 +24,8 @@ _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
 
 def describe(name: str) -> str:
     kind, _, subject = name.replace("<project>/", "").partition(":")
+    if kind == "table":
+        return "the table {2} of {0}".format(*subject.rpartition(":"))
     is_file = is_file_name(subject) or os.path.isfile(subject)
     noun = "environment variable" if kind == "env" else "file" if is_file else "folder"
     return f"the content of {subject}" if "*" in subject else f"the {noun} {subject}"

@@ -15,6 +15,7 @@ from stat import S_ISREG
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint
+from prefect_chunks.engine.fingerprint.databases import Statements, tables_of
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
@@ -76,6 +77,13 @@ class Scope:
         local = {name: self.path_of(name) for name in self.named}
         self.folders = {name: at for name, at in local.items() if "*" in at or os.path.isdir(at)}
         self.single_files = {*local.values()} - {*self.folders.values()}
+        self.sql = Statements(self.texts - self.mentions.of_setup)
+
+    def tables(self) -> set[str]:
+        """What the step only reads of the databases that it may write, which cannot count whole."""
+        paths = filter(DATABASE, self.single_files) if self.sql.written else ()
+        found = ((path, table) for path in paths for table in tables_of(path))
+        return {f"table:{self.project.portable(p)}:{t}" for p, t in found if self.sql.only_reads(t)}
 
     def name_of(self, path: str) -> str:
         return f"file:{self.project.portable(os.path.normpath(path))}"

@@ -7,17 +7,12 @@ reported is the step's only if its code says so.
 import glob
 import os
 import re
-from contextlib import closing
-from pathlib import Path
 
+from prefect_chunks.engine.fingerprint.databases import tables_of
 from prefect_chunks.engine.fingerprint.digests import Digests
 from prefect_chunks.engine.fingerprint.scope import DATABASE, fits, lineage
 
 _CACHE = re.compile(r"(?i)cache|/\.\w").search
-_WRITTEN_TABLE = re.compile(
-    r"(?i)\b(?:(?:insert|replace|merge)(?: or \w+)?\s+into|update(?=\s+\S+\s+set\s)|delete\s+from"
-    r"""|create(?: or replace)? table(?! if))\s+["`]?(?:\w+\.)?([\w*%{}]+)"""
-)
 
 
 class Writes:
@@ -86,15 +81,6 @@ class Writes:
         return bool(_CACHE(name := self._scope.name_of(path)) or self._digests.writers(name))
 
     def _writes_a_table_of(self, path: str) -> bool:
-        import sqlite3
-
-        texts = self._scope.texts - self._scope.mentions.of_setup
-        found = (name.lower() for text in texts for name in _WRITTEN_TABLE.findall(text))
-        if not (tables := {re.sub("[%{].*", "*", name) for name in found}):
+        if not (sql := self._scope.sql).written:
             return self._scope.mentions.commits
-        try:
-            with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)) as database:
-                names = database.execute("select lower(name) from sqlite_master").fetchall()
-        except sqlite3.Error:  # It is of another kind, such as DuckDB, or the step has locked it.
-            return True
-        return any(fits(name, tables) for (name,) in names)
+        return not (tables := tables_of(path)) or any(map(sql.writes, tables))

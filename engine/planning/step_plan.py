@@ -95,6 +95,8 @@ def _is_current(saved: StoredChunk, identity: Identity) -> bool:
 
 def _reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, str]:
     names = {name for saved in chunks for name in identity.counted(saved.section.reads)}
+    # Tables are hashed only here, since a worker that did so would hold up the others' writes.
+    names |= set() if identity.pinned else identity.digests.scope.tables()
     return {name: identity.digest_of(name) for name in sorted(names)}
 
 

@@ -206,6 +206,50 @@ def test_a_database_that_another_changes_during_a_run_leaves_no_stale_row(load, 
         assert [outcome(range(4), f) for _ in range(2)] == [(4, [2] * 4), (0, [2] * 4)]
 
 
+LOGGING = """
+from contextlib import closing
+def f(row):
+    with closing(sqlite3.connect("app.db", timeout=60)) as db, db:
+        db.execute("create table if not exists log(n)")
+        db.execute("insert into log values (?)", [row["index"]])
+        db.execute("select count(*) from log")
+        [(value,)] = db.execute("SELECT v FROM Prompts")
+    {}
+    return {{"v": value}}
+"""
+
+
+def database(mode):
+    db = sqlite3.connect("app.db", check_same_thread=False)
+    db.executescript(
+        f"pragma journal_mode={mode}; create table prompts as select 1 as v; create table other(n)"
+    )
+    return closing(db)
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+def test_the_tables_that_a_step_only_reads_count_in_a_database_that_it_writes(load, mode):
+    f = load(LOGGING.format(""))
+    with database(mode) as db:
+        assert [outcome(range(4), f) for _ in range(2)] == [(4, [1] * 4), (0, [1] * 4)]
+        db.executescript("delete from log; insert into other values (1); vacuum")
+        assert outcome(range(5), f) == (1, [1] * 5)
+        db.executescript("update prompts set v = 2")
+        assert outcome(range(5), f) == (5, [2] * 5)
+        db.executescript("update prompts set v = 1")
+        assert outcome(range(5), f) == (0, [1] * 5)
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+def test_such_a_table_that_another_changes_during_a_run_leaves_no_stale_row(load, mode):
+    with database(mode) as db:
+        wait = editing(lambda: db.executescript("update prompts set v = 2"))
+        f = load(LOGGING.format(wait.replace("\n", "\n    ")))
+        with pytest.raises(ChunksError, match=r"the table prompts of app\.db changed"):
+            outcome(range(4), f)
+        assert [outcome(range(4), f) for _ in range(2)] == [(4, [2] * 4), (0, [2] * 4)]
+
+
 ONE = "pyarrow.table({'v': [time.time()]})"
 WRITES = {
     "a program": "subprocess.run(['echo', str(row['index'])])",
