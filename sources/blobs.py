@@ -7,39 +7,58 @@ to hold a set (as every pydantic model has), and the address of a tensor.
 import io
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Number
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+import xxhash
+
 from prefect_chunks.storage.columns.plain import plain
 
 _COMMON = {str, int, float, bytes, dict, list, tuple}
 
 
+def _dumped(values: Iterable[Any], make: Any, write: Callable[[bytes], Any]) -> Iterator[None]:
+    """Pauses after each value has been written."""
+    pickler = make(SimpleNamespace(write=write), protocol=4)
+    pickler.fast = True
+    return map(pickler.dump, values)
+
+
 def pickled(values: Iterable[Any], make: Any = pickle.Pickler) -> list[bytes]:
-    """A blob for each value that a reader made. For the user's own, there is `pickled_rows`."""
+    """A blob for each value that a reader made. The user's own need `make` from `pickler_for`."""
     blobs: list[bytes] = []
     writes: list[bytes] = []
-    pickler = make(SimpleNamespace(write=writes.append), protocol=4)
-    pickler.fast = True
-    for value in values:
-        pickler.dump(value)
+    for _ in _dumped(values, make, writes.append):
         blobs.append(b"".join(writes))
         writes.clear()
     return blobs
 
 
-def pickled_rows(rows: Sequence[Any], script_names: set[str] | None = None) -> list[bytes]:
-    """Adds to `script_names` the classes and functions of the running script that the rows hold."""
+def hashed(values: Iterable[Any], make: Any = pickle.Pickler) -> list[bytes]:
+    """The 16-byte hash of each blob that `pickled` would give, without holding the blob."""
+    hasher, hashes = xxhash.xxh3_128(), []
+    for _ in _dumped(values, make, hasher.update):
+        hashes.append(hasher.digest())
+        hasher.reset()
+    return hashes
+
+
+def pickler_for(rows: Sequence[Any], script_names: set[str] | None = None) -> Any:
+    """It adds to `script_names` the classes and functions of the running script that the rows hold."""
     with suppress(_NotBuiltInError):  # `_Steady` gives the same bytes for these, but slowly.
         probe = _OnlyBuiltIn(SimpleNamespace(write=len), protocol=3)  # Where a set is an object.
         probe.fast = True
         probe.dump(rows)
-        return pickled(rows)
-    return pickled(rows, partial(_Steady, set() if script_names is None else script_names))
+        return pickle.Pickler
+    return partial(_Steady, set() if script_names is None else script_names)
+
+
+def pickled_rows(rows: Sequence[Any], script_names: set[str] | None = None) -> list[bytes]:
+    return pickled(rows, pickler_for(rows, script_names))
 
 
 def unpickled(blobs: Sequence[bytes]) -> Iterator[Any]:

@@ -24,6 +24,7 @@ DEEPEST = 200
 _WINDOW = 2 << 20
 _SAMPLES = (1, 32)
 _FEWEST_FOR_ARROW = 64
+_LONGEST_FOR_ARROW = 900_000  # It gives up on a record of a million bytes, but only late.
 _DECODER = msgspec.json.Decoder(dict)
 _MARKS = bytes(byte in b'"[]{},' for byte in range(256))
 _STEPS = np.zeros(256, np.int8)
@@ -96,6 +97,8 @@ class Objects(Framed):
 
     def _tabulate(self) -> pa.Table | None:
         if self.count < _FEWEST_FOR_ARROW or not self._are_braced():
+            return None
+        if (self.stops - self.starts).max() > _LONGEST_FOR_ARROW:
             return None
         text, tried = pa.py_buffer(self.text()), None
         for count in _SAMPLES:

@@ -1,6 +1,6 @@
 """A chunk in blocks that are parsed and keyed together: one batch, or some rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.steps.arguments import media_features
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.engine.steps.service import plain
-from prefect_chunks.sources.blobs import pickled, pickled_rows
+from prefect_chunks.sources.blobs import hashed, pickled, pickler_for
 from prefect_chunks.sources.records import Columns, Malformed
 from prefect_chunks.storage.columns.narrow import widened_table
 from prefect_chunks.storage.columns.tables import take
@@ -88,6 +88,8 @@ class Block:
         """They are to be taken before any call can change a value."""
         if self.keying.format == 1:
             return format_1.keys(self.rows, self.keying) if self.good else []
+        if self.keying.batch_size:  # A batch may take a good part of the memory.
+            return self._pickled(hashed)
         return list(map(xxhash.xxh3_128_digest, self.encoded))
 
     @cached_property
@@ -102,6 +104,9 @@ class Block:
     @cached_property
     def encoded(self) -> list[bytes]:
         """For each call, all that its function can tell apart, as bytes."""
+        return self._pickled(pickled)
+
+    def _pickled(self, dump: Callable[..., list[bytes]]) -> list[bytes]:
         keying, values = self.keying, self.values
         if keying.outputs:
             values = [plain([*row.values()]) for row in values]
@@ -120,7 +125,7 @@ class Block:
             values = [(row, self.index + at) for row, at in zip(values, self.good, strict=True)]
         if types:
             values = [(value, types) for value in values]
-        return (pickled_rows if self.rows.holds_objects else pickled)(values)
+        return dump(values, pickler_for(values)) if self.rows.holds_objects else dump(values)
 
     def _origins(self) -> Any:
         """For each call, a hash of its whole row, or of the first row of its batch."""

@@ -226,7 +226,12 @@ class Dispatcher:
         self._unreported.append((len(calls), len(calls)))
 
     async def _batch(
-        self, running: _Running, calls: Group, values: Any, decoders: Decoders, as_table: Callable[[], pa.Table]
+        self,
+        running: _Running,
+        calls: Group,
+        values: Any,
+        decoders: Decoders,
+        as_table: Callable[[], pa.Table],
     ) -> Any:
         if isinstance(values, pa.Table):
             argument = batch_of_table(values, self._options.batch_format)

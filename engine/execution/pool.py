@@ -25,7 +25,8 @@ from prefect_chunks.storage.errors import ChunksError
 
 Environment = Mapping[str, str]
 _START = """
-import sys
+import gc, sys
+gc.disable()
 descriptors, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
 from prefect_chunks.engine.execution.worker import main

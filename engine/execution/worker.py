@@ -127,8 +127,9 @@ def main(descriptors: Sequence[int]) -> None:
 
     # Arrow imports it for its first array. Now, the run's process is still planning.
     importlib.import_module("pandas")
-    # Parsing makes many small containers and no cycles, which would set off needless collections.
+    # The collector is off until here. Importing and parsing make many containers and little garbage.
     gc.freeze()
     gc.set_threshold(50_000)
+    gc.enable()
     threading.Thread(target=listen, daemon=True).start()
     worker.serve()
