@@ -1,8 +1,10 @@
 """Sending a step to another process, and making sure that what arrives is what was hashed."""
 
 import dataclasses
+import enum
 import functools
 import importlib
+import inspect
 import io
 import marshal
 import operator
@@ -11,9 +13,9 @@ import pkgutil
 import sys
 import threading
 from annotationlib import Format, ForwardRef, get_annotations
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -52,8 +54,10 @@ def send(
     for whole_modules, expected in [by_value] if _is_importing(modules) else ways:
         imported = modules - set(whole_modules)
         needed = {key: value for key, value in found.needed.items() if key[0] not in imported}
+        needed |= _taken_by_script(found.homes) if expected else {}
+        settings = [setting for setting in found.settings if setting.home not in imported]
         try:
-            return deliver(_pack((payload, functions, expected, needed), whole_modules))
+            return deliver(_pack((payload, functions, expected, needed, settings), whole_modules))
         except Exception as error:
             problems.append(str(error))
     raise UnsendableError("; ".join(dict.fromkeys(problems)))
@@ -66,18 +70,48 @@ def receive(packed: bytes) -> Any:
         ImportError: A module that was imported here differs from the sender's, because its file was
             edited, or one of its variables was set, after the sender imported it.
     """
-    payload, functions, expected, needed = pickle.loads(packed)
+    stream = io.BytesIO(packed)
+    sys.argv[1:], depth, digits = pickle.load(stream)  # A module may read them as it is imported.
+    sys.setrecursionlimit(max(depth, sys.getrecursionlimit()))
+    sys.set_int_max_str_digits(digits)
+    payload, functions, expected, needed, settings = pickle.load(stream)
+    for setting in settings:
+        setting.repeat()
     for (module, name), value in needed.items():  # A module that was sent whole may not exist here.
         with suppress(ImportError):
             importlib.import_module(module)
         setattr(sys.modules.setdefault(module, type(sys)(module)), name, value)
-    for (module, _), value in needed.items():  # The globals of a function that was sent are a copy.
-        if getattr(value, "__globals__", {}).get("__name__") == module:
-            value.__globals__.update({k[1]: v for k, v in needed.items() if k[0] == module})
+    calls = (inspect.getattr_static(function, "__call__", None) for function in functions)
+    for value in [
+        *needed.values(),
+        *functions,
+        *calls,
+    ]:  # Their globals are a copy if they were sent.
+        names = getattr(value, "__globals__", {})
+        names.update({k[1]: v for k, v in needed.items() if k[0] == names.get("__name__")})
     found = walk(functions, {}).parts if expected else {}
     if differing := [label for label, value in expected.items() if found.get(label) != value]:
         raise ImportError(f"{differing[0]} differs from what importing its module gives")
     return payload
+
+
+class _Imported(str):
+    """A module's variable, as `module:name`. It arrives as the object that the module has there."""
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (str(self),)
+
+
+def _taken_by_script(homes: Mapping[str, str]) -> dict[tuple[str, str], Any]:
+    """The script's names for variables that a module's code reads too. A copy would be another object."""
+    variables = [(home, label.partition(" ")[0]) for label, home in homes.items()]
+    held = {
+        id(vars(sys.modules[h])[n]): f"{h}:{n}" for h, n in variables if n in vars(sys.modules[h])
+    }
+    own = vars(sys.modules["__main__"]).copy().items()
+    return {
+        ("__main__", name): _Imported(held[id(value)]) for name, value in own if id(value) in held
+    }
 
 
 def _pack(content: Any, whole_modules: Iterable[str]) -> bytes:
@@ -89,6 +123,8 @@ def _pack(content: Any, whole_modules: Iterable[str]) -> bytes:
             cloudpickle.register_pickle_by_value(module)
         try:
             stream = io.BytesIO()
+            limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
+            pickle.dump((sys.argv[1:], *limits), stream)
             _Pickler(stream).dump(content)
             return stream.getvalue()
         finally:
@@ -109,8 +145,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, ("dataclasses:MISSING",)
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
-        if type(value) is _CACHED_FUNCTION:  # cloudpickle would send only its name.
-            return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is _CACHED_FUNCTION and _under_its_name(value) is not value:
+            return _cached, (value.__wrapped__, value.cache_parameters())  # Not just its name.
         if _is_decorated(value):  # cloudpickle finds a step under its name, and would send a copy.
             return _undecorated, (value.__module__, value.__name__)
         if isinstance(value, type) and vars(value).get("__pydantic_complete__") is False:
@@ -119,10 +155,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):  # cloudpickle sends only annotations that were evaluated.
             with suppress(NameError):
                 getattr(value, "__annotations__", None)
+        if _is_copied_wrongly(value) and super().reducer_override(value) is not NotImplemented:
+            raise pickle.PicklingError(f"{value.__name__} can go to them only from a module")
         try:
             return super().reducer_override(value)
         except NameError:  # A function's annotation has a name that only type checkers import.
             return super().reducer_override(_with_quoted_annotations(value))
+
+
+def _is_copied_wrongly(value: Any) -> bool:
+    """cloudpickle would leave a msgspec `Struct` without fields, and members without attributes."""
+    if isinstance(value, enum.EnumType):
+        members: Any = value.__members__.values()
+        return any(name[0] != "_" for member in members for name in vars(member))
+    above = type(value).__mro__[:-2] if isinstance(value, type) else ()
+    return any(isinstance(vars(kind).get("__new__"), BuiltinFunctionType) for kind in above)
 
 
 def _with_quoted_annotations(function: FunctionType) -> FunctionType:
@@ -136,11 +183,15 @@ def _with_quoted_annotations(function: FunctionType) -> FunctionType:
 
 def _is_decorated(value: Any) -> bool:
     """Whether `@step` has taken the place of this function or class in a module that is imported."""
-    if not isinstance(value, FunctionType | type) or value.__module__ == "__main__":
-        return False
-    found = getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__name__)
-    is_imported = value.__module__ not in cloudpickle.list_registry_pickle_by_value()
-    return is_imported and isinstance(found, Step) and found.calls[0] is value
+    found = isinstance(value, FunctionType | type) and _under_its_name(value)
+    return isinstance(found, Step) and found.calls[0] is value
+
+
+def _under_its_name(code: Any) -> Any:
+    """What the receiver will find by importing the name of a function or class, if it imports it."""
+    if code.__module__ in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+        return None
+    return getattr(sys.modules.get(code.__module__), "__dict__", {}).get(code.__qualname__)
 
 
 def _undecorated(module: str, name: str) -> Any:

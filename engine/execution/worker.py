@@ -102,6 +102,13 @@ class Worker:
         self._writing = [*held, (writing, write.size)]
 
 
+def _not_in_worker(name: str) -> None:
+    raise AttributeError(
+        f"Worker processes do not run your script, so they lack its {name}. Define that in a module, "
+        "or pass workers=0."
+    )
+
+
 def main(descriptors: Sequence[int]) -> None:
     """`descriptors` are those of the socket to the run's process, and of what is shared with it."""
     if sys.platform == "linux":  # Ends this process with its parent, even inside a long C call.
@@ -116,6 +123,7 @@ def main(descriptors: Sequence[int]) -> None:
             stream.flush()
         parent.send(*message)
 
+    vars(sys.modules["__main__"])["__getattr__"] = _not_in_worker  # For a pickle that names it.
     worker = Worker(Shared(descriptors[1:]), reply)
 
     def listen() -> None:

@@ -63,6 +63,8 @@ def walk(
         label += f" ({position + 1})" if label in found.parts else ""
         found.parts[label] = digest(position, found.called(function))
     found.finish()
+    found.find_settings()
+    found.finish()
     found.code_labels = set(found.parts)
     for name, value in sorted(arguments.items()):
         found.parts[f"fn_kwargs[{name!r}]"] = digest(name, found.value(value, name))

@@ -17,6 +17,7 @@ from prefect_chunks.engine.fingerprint.project import OURSELVES
 
 _EVENTS = {"open", "sqlite3.connect", "os.rename", "os.remove", "os.putenv", "os.environ"}
 _EVENTS |= {"os.listdir", "os.scandir", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"}
+_EVENTS |= {"pickle.find_class"}
 _NOT_THE_STEP = (OURSELVES, "importlib._", "_frozen", "linecache", "zipimport")
 
 current_call: ContextVar[Any] = ContextVar("current_call", default=None)
@@ -65,7 +66,13 @@ def _callers(frame: Any, event: str) -> Iterator[tuple[str, str]]:
 
 
 def _meaning(event: str, arguments: Any) -> tuple[str, str]:
-    """Whether a variable was "got" or "set", or a path was "written", "read" or "listed"."""
+    """What was done, and to what.
+
+    A variable is "got" or "set", and a class "unpickled". A path is "written", "read", "listed", or
+    "opened" to be read and maybe changed.
+    """
+    if event == "pickle.find_class":
+        return "unpickled", ":".join(arguments)
     subject = os.fsdecode(arguments[event == "os.rename"])
     if event == "os.environ":
         return "got", subject
@@ -73,6 +80,8 @@ def _meaning(event: str, arguments: Any) -> tuple[str, str]:
         return "set", f"{subject}={os.fsdecode(arguments[1])}"
     if event == "os.remove" and arguments[1] != -1:  # Relative to some other folder.
         return "written", os.devnull
+    if event == "open" and arguments[2] & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) == os.O_RDWR:
+        return "opened", subject
     if event in ("os.rename", "os.remove") or (event == "open" and arguments[2] & os.O_ACCMODE):
         return "written", subject
     if event in ("open", "sqlite3.connect"):

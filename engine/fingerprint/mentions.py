@@ -13,6 +13,8 @@ from prefect_chunks.storage.redact import is_surely_secret
 
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
+_PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
+_QUERIED = re.compile(r"@?\w+").findall
 _SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 # Any other file that a program is given by its full name is as likely to be read as written.
@@ -32,7 +34,11 @@ class Mentions:
         """By the name of a function, the arguments of the last call of it."""
         self.sources: set[str] = set()
         """Patterns for the files that it passes to any other call, which presumably reads them."""
-        self.commits = False
+        self.commits = self.passes_environment = False
+        self.probed: set[str] = set()
+        """The paths of which it asks whether they exist."""
+        self.queried: set[str] = set()
+        """The words by which a query of DuckDB or pandas may name a variable."""
         self.of_setup: set[str] = set()
         """The texts that are only in statements that built an object, and so not used by a call."""
 
@@ -55,6 +61,7 @@ class Mentions:
         """`look_up` gives the value of a name, or None. `local` is filled with those of a function."""
         children, name = list(ast.iter_child_nodes(node)), name_of(node)
         self.commits |= name in ("commit", "to_sql") or getattr(node, "arg", "") == "autocommit"
+        self.passes_environment |= name == "environ" and not isinstance(node, ast.Subscript)
         match node:
             case ast.If(_, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
                 return  # A flag file that only makes a call fail.
@@ -64,12 +71,17 @@ class Mentions:
                 keys = self.variables if name_of(source) == "environ" else self.keys
                 keys.add(_spell(key, look_up))
                 children.remove(key)  # A key such as "data" is not the folder of that name.
+                children = children[name_of(source) == "environ" :]
             case ast.Dict(_, values):
                 children = list(values)
             case ast.Assign([target], value) | ast.withitem(value, ast.Name() as target):
                 local[chain_of(target)] = _spell(value, lambda c: local.get(c) or look_up(c))
             case ast.Call(_, [first, *_]) if name in ("getenv", "import_module", "__import__"):
                 (self.variables if name == "getenv" else self.modules).add(_spell(first, look_up))
+            case ast.Call(called, given) if name in _PROBES:
+                self.probed.add(
+                    _spell(given[0] if given else getattr(called, "value", node), look_up)
+                )
             case ast.Call():
                 self._add_targets(node, lambda chain: local.get(chain) or look_up(chain))
         if (text := _spell(node, look_up)).strip("*") and text != look_up(("__file__",)):
@@ -83,6 +95,8 @@ class Mentions:
     def _add_targets(self, call: ast.Call, look_up: LookUp) -> None:
         called = ".".join(chain_of(call.func)) or name_of(call)
         given = [part for node in call.args for part in getattr(node, "elts", [node])]
+        if given and name_of(call) in ("sql", "query", "eval", "execute"):
+            self.queried.update(_QUERIED(_spell(given[0], look_up)))
         modes = {getattr(n, "value", 0) for n in [*given, *(k.value for k in call.keywords)]}
         if re.search("write_(text|bytes)$", called):
             self.targets.setdefault(_spell(getattr(call.func, "value", call), look_up), "python")
@@ -94,6 +108,11 @@ class Mentions:
             for word in " ".join(texts).split() if is_program else ():  # As in a shell's command.
                 texts.add(word)
                 self.texts.setdefault(word, set())
+            command = " ".join(_spell(node, look_up) for node in given if is_program)
+            for module in re.findall(r" -m ([\w.]+)", command):
+                for end in (".py", "/__main__.py"):
+                    self.texts.setdefault(module.replace(".", "/") + end, set())
+            self.passes_environment |= bool(is_program)
             paths = {text for text in texts if re.search("[/.]", text)}
             paths = set(filter(_WRITTEN_BY_PROGRAM, paths)) if is_program else paths
             way = "program" if is_program else "native"

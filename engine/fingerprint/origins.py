@@ -1,37 +1,68 @@
-"""The statements that built an object whose state cannot be read, such as a database connection."""
+"""Where the project's statements have run, and those that built an object such as a connection."""
 
 import ast
 import itertools
 import re
 import sys
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
 
 from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import Project
 
+_FILLS_NOTHING = re.compile(r"print|log|register|map_|plan|display").search
+
+
+class Place(NamedTuple):
+    """One of the project's modules, or one of its functions that is running."""
+
+    own: Mapping[str, Any]
+    frame: FrameType | None
+
+    @property
+    def module(self) -> Mapping[str, Any]:
+        return self.frame.f_globals if self.frame else self.own
+
+    @property
+    def name(self) -> str:
+        return str(self.module.get("__name__"))
+
+    @property
+    def visible(self) -> dict[str, Any]:
+        return {**self.module, **self.own}
+
+    @property
+    def last_line(self) -> int:
+        """No later one has run yet."""
+        return self.frame.f_lineno if self.frame else sys.maxsize
+
+    def trees(self) -> list[ast.Module | syntax.Function]:
+        source = self.frame and syntax.find_source(self.frame.f_code)
+        return [source] if source else list(map(syntax.parse, syntax.texts_of(self.own)))
+
+
+def places(project: Project) -> list[Place]:
+    stack = (f for f, _ in traceback.walk_stack(None) if project.owns(f.f_globals.get("__name__")))
+    running = [Place(frame.f_locals, frame) for frame in stack if "_ih" not in frame.f_locals]
+    at = {id(place.own): place for place in running}
+    modules = [at.pop(id(names), Place(names, None)) for names in project.namespaces()]
+    return [*modules, *at.values()]
+
 
 def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, dict[str, Any]]]:
     """What has set up each variable that holds one of these objects, and the names that it saw."""
-    stack = (f for f, _ in traceback.walk_stack(None) if project.owns(f.f_globals.get("__name__")))
-    # Each access to a function's `f_locals` makes another mapping, so these are kept for their ids.
-    frames = [(frame, frame.f_locals) for frame in stack if "_ih" not in frame.f_locals]
-    running = {id(names): frame for frame, names in frames}
-    scopes = [*project.namespaces(), *(names for _, names in frames)]
-    for value, names in itertools.product(holders, scopes):
-        frame = running.get(id(names))
-        outer, last = (frame.f_globals, frame.f_lineno) if frame else ({}, sys.maxsize)
-        for name in [name for name, held in list(names.items()) if held is value]:
-            source = frame and syntax.find_source(frame.f_code)
-            trees = [source] if source else map(syntax.parse, syntax.texts_of(names))
-            nodes = (node for tree in trees for node in syntax.own_nodes(tree))
-            if found := _setting_up(name, [n for n in nodes if getattr(n, "lineno", 0) <= last]):
-                yield ast.Module(found, []), {k: v for k, v in (outer | names).items() if k != name}
+    for value, place in itertools.product(holders, places(project)):
+        for name in [name for name, held in list(place.own.items()) if held is value]:
+            nodes = (node for tree in place.trees() for node in syntax.own_nodes(tree))
+            run = [node for node in nodes if getattr(node, "lineno", 0) <= place.last_line]
+            if found := _setting_up(name, run):
+                yield ast.Module(found, []), {k: v for k, v in place.visible.items() if k != name}
 
 
 def _setting_up(name: str, nodes: list[ast.AST]) -> list[Any]:
-    """Assignments to a variable with their conditions, and what is then passed to its methods."""
+    """Assignments to a variable with their conditions, and the calls that it then takes part in."""
     found: list[Any] = []
     for node in nodes:
         if _binds(node, name):  # One at the left margin replaces those of earlier cells.
@@ -41,8 +72,17 @@ def _setting_up(name: str, nodes: list[ast.AST]) -> list[Any]:
         elif isinstance(node, ast.If) and any(_binds(part, name) for part in ast.walk(node)):
             found += [] if "__name__" in ast.dump(node.test) else [node.test]
         elif found and isinstance(node, ast.Expr | ast.Assign):
-            found += [node] if re.fullmatch(rf"{name}\..*(?<!\(\))", ast.unparse(node)) else []
+            is_method = re.fullmatch(rf"{name}\..*(?<!\(\))", ast.unparse(node))
+            found += [node] if is_method or _is_given(name, node) else []
     return found
+
+
+def _is_given(name: str, statement: ast.AST) -> bool:
+    """Whether a statement is a call that may fill the variable's object, as `load_tables(db)` does."""
+    match statement:
+        case ast.Expr(ast.Call(called, given, options)) if not _FILLS_NOTHING(ast.unparse(called)):
+            return (name,) in map(syntax.chain_of, [*given, *(option.value for option in options)])
+    return False
 
 
 def _binds(node: ast.AST, name: str) -> bool:

@@ -23,6 +23,21 @@ class Project:
         roots = [*filter(None, map(_root, [*names, "__main__"]))] or [os.getcwd()]
         self.root, self.script_root = roots[0], roots[-1]
         self.packages = {"__main__", *(name.partition(".")[0] for name in names)}
+        self.note_folders()
+
+    def note_folders(self) -> None:
+        """Call this in each process, before a call. Neither may be asked for while one is observed.
+
+        A call may change the current folder, and `tempfile` opens a file while it holds its lock.
+        """
+        self.folder, self._temporary = os.getcwd(), tempfile.gettempdir()
+
+    @property
+    def import_roots(self) -> set[str]:
+        """The folders from which its modules may be imported."""
+        folders = {os.path.abspath(folder) for folder in sys.path} | {self.root}
+        near = (f for f in folders if is_under(f, self.root) or is_under(f, self.script_root))
+        return {folder for folder in near if not is_under(folder, sys.prefix)}
 
     def owns(self, module: object) -> bool:
         """Whether a module is the user's. It is not imported, since it may be a large library."""
@@ -50,14 +65,15 @@ class Project:
 
     def local(self, path: str) -> str:
         """The absolute path on this machine of a `portable` or relative one."""
-        return os.path.abspath(os.path.expanduser(path.replace("<project>", self.root, 1)))
+        path = os.path.expanduser(path.replace("<project>", self.root, 1))
+        return os.path.normpath(os.path.join(self.folder, path))
 
     def is_machines(self, path: str) -> bool:
         """Whether a path belongs to the machine, is temporary, or is a folder that holds everything."""
-        temporary, near = tempfile.gettempdir(), [self.root, self.script_root]
-        near += [] if is_under(temporary, os.getcwd()) else [os.getcwd()]
+        temporary, near = self._temporary, [self.root, self.script_root]
+        near += [] if is_under(temporary, self.folder) else [self.folder]
         is_temporary = is_under(path, temporary) and not any(is_under(path, at) for at in near)
-        holds_all = any(is_under(at, path) for at in (self.root, os.getcwd(), self.local("~")))
+        holds_all = any(is_under(at, path) for at in (self.root, self.folder, self.local("~")))
         return is_temporary or holds_all or bool(_SYSTEM.search(f"{self.portable(path)}/"))
 
     def environment(self) -> dict[str, str]:

@@ -6,12 +6,13 @@ behind a cache only the first call opens the prompt. What the step writes is nev
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from prefect_chunks.engine.fingerprint import events
+from prefect_chunks.engine.fingerprint import events, modules
 from prefect_chunks.engine.fingerprint.digests import ABSENT, SETTINGS, Digests
 from prefect_chunks.engine.fingerprint.scope import DATABASE, EXTENSION, fits, is_file_name
 from prefect_chunks.engine.fingerprint.writes import Writes
@@ -40,6 +41,7 @@ class Recorder:
     """The reads of one step in one process. Its calls may run in many threads or tasks at once."""
 
     def __init__(self, digests: Digests) -> None:
+        digests.scope.project.note_folders()
         self._digests, self._writes, self.scope = digests, Writes(digests), digests.scope
         self._began_ns, self._next_check = time.time_ns(), 0.0
         self._first: Reads = {}
@@ -49,6 +51,7 @@ class Recorder:
         self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{n[5:]}/") for n in self.scope.folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
+        self._opened, self._classes = set[str](), set[tuple[str, str]]()
         for name in self.scope.declared:
             self._bind(name, self._whole)
         for variable in self.scope.variables:
@@ -105,6 +108,9 @@ class Recorder:
             for module in self.scope.project.namespaces():
                 if module["__name__"] != "__main__" and (path := module.get("__file__")):
                     self._bind(self.scope.name_of(str(path)), self._whole)
+        for name in self._opened & self._first.keys():
+            if name not in self._writes and self._digest(name) == CHANGED:
+                self._writes.add(self.scope.path_of(name))
         if (began := time.monotonic()) >= self._next_check:
             opened = (
                 n for n in self._whole.copy() if n[:5] == "file:" and ("*" in n or DATABASE(n))
@@ -118,6 +124,8 @@ class Recorder:
     def observe(self, action: str, subject: str, module: str, seen: set[str] | None) -> None:
         """Note what a module did. `seen` is None in a thread that a call has started."""
         project = self.scope.project
+        if action not in ("got", "set", "unpickled") and os.getcwd() != project.folder:
+            subject = os.path.abspath(subject)
         if action == "got":
             counts = (
                 subject in self.scope.texts or _ADDRESS.fullmatch(subject) or project.owns(module)
@@ -134,6 +142,11 @@ class Recorder:
                 self._digests.note_written(f"env:{variable}")
                 if module.startswith("dotenv"):  # The file has overridden the shell.
                     self._bind("file:<project>/.env", self._whole)
+        elif action == "unpickled":
+            self._bind_class(*subject.split(":", 1))
+        elif action == "opened":
+            self._opened.add(self.scope.name_of(subject))
+            self.observe("read", subject, module, None)
         elif action == "read" and (name := self.scope.name_of(subject)) in self._whole:
             if name not in self._writes:
                 self._digest(name)
@@ -149,6 +162,16 @@ class Recorder:
                 if SETTINGS(path) and name not in self._first:
                     self._follow(path)
                 self._bind(name, seen)
+
+    def _bind_class(self, module: str, name: str) -> None:
+        """A pickle holds an object's state, but the code of its class stays in the project."""
+        if (module, name) not in self._classes and self.scope.project.owns(module):
+            roots, script = self.scope.project.import_roots, vars(sys.modules["__main__"])
+            files = [file for root in roots for file in modules.files_of(module, root)]
+            files += [script["__file__"]] if module == "__main__" and "__file__" in script else []
+            for file in () if name in self.scope.parts else modules.with_imports(files, roots):
+                self._bind(self.scope.name_of(file), self._whole)
+        self._classes.add((module, name))
 
     def _follow(self, settings: str) -> None:
         """A file of settings may name weights or tables, which native code then opens unseen."""

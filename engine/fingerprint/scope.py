@@ -14,6 +14,7 @@ from pathlib import PurePath
 from stat import S_ISREG
 from typing import Any
 
+from prefect_chunks.engine.fingerprint import modules
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.databases import Statements, tables_of
 from prefect_chunks.storage.access import options_for
@@ -23,6 +24,7 @@ from prefect_chunks.storage.redact import redact
 
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
 EXTENSION = re.compile(r"\.[A-Za-z]\w*$").search
+_PLACEHOLDER = re.compile(r"[${]([A-Z][A-Z0-9_]+)").findall
 _LITTER = re.compile(r".*(/\.[^/]*|/__pycache__|\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
 
 
@@ -41,6 +43,7 @@ class Scope:
             found.mentions,
             next(iter(found.parts), ""),
         )
+        self.parts = set(found.parts)
         self.ignored, self.began_ns = frozenset(ignored), time.time_ns()
         self.texts = found.texts | self.mentions.texts.keys()
         self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
@@ -60,6 +63,9 @@ class Scope:
             t for t in spelled if re.fullmatch("[A-Z_]+_", t)
         }
         self.variables |= self.mentions.keys & (values.keys() - os.environ.keys())
+        if self.mentions.passes_environment:  # To a copy, a template or a shell.
+            self.variables |= set(filter(str.isupper, self.mentions.keys))
+            self.variables.update(name for text in self.texts for name in _PLACEHOLDER(text))
         texts = self.texts | {values.get(name, "") for name in self.variables}
         texts |= {path for sql in spelled for path in re.findall(r"'([^'\s]+\.\w+)'", sql)}
         texts = {t.removeprefix("*/") for t in texts if t in spelled or not t.endswith(".py")}
@@ -67,6 +73,14 @@ class Scope:
         paths |= _paths(filter(is_file_name, texts), sorted(filter(os.path.isdir, paths)))
         paths |= {
             text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)
+        }
+        paths |= {text for text in self.mentions.probed if "*" not in text}
+        programs = (path for path in paths if path.endswith(".py") and os.path.isfile(path))
+        roots = self.project.import_roots
+        paths |= {
+            file
+            for file in modules.with_imports([*programs, *modules.named_in(texts, roots)], roots)
+            if os.path.relpath(file) not in paths
         }
         self.named = {
             self.name_of(path): any(self.files(self.project.local(path)))

@@ -16,9 +16,10 @@ _CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
 _HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
+_LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
 _EMPTY = f"{_CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
-    rf"\b({_CLOCKS}|uuid[14]|getpid|mkdtemp|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
+    rf"\b({_CLOCKS}|uuid[14]|getpid|mkdtemp|TemporaryDirectory|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
     r"|(?<!sorted\()\b(list|tuple|join|enumerate)\((set\(|\{[^:]*\}\))|^\[.* in set\("
 )
 
@@ -146,6 +147,8 @@ def _is_quiet(node: ast.AST, spare: set[str]) -> bool:
             quiet = _only({name_of(call)}, _REPORTS) and "file=" not in ast.unparse(call)
         case ast.Call() if name_of(node) == "open":  # To append to a file is to log.
             return bool(re.search(r"[ (=]'ab?'", ast.unparse(node)))
+        case ast.With([ast.withitem(opened, ast.Name(log))], body) if _is_quiet(opened, spare):
+            return all(re.search(_LOGS_TO.format(log), ast.unparse(line)) for line in body)
         case ast.If(_, body, other) | ast.While(_, body, other):
             quiet = all(_is_quiet(statement, spare) for statement in body + other)
         case _:

@@ -122,13 +122,36 @@ def chain_of(node: ast.AST) -> Chain:
     return (node.id,) if isinstance(node, ast.Name) else ()
 
 
-def chains(node: ast.AST) -> Iterator[Chain]:
-    """The names that a tree loads, other than to pass them as secrets."""
-    if chain := chain_of(node):
+def chains(node: ast.AST, with_keys: bool = False) -> Iterator[Chain]:
+    """The names that a tree loads, other than to pass them as secrets.
+
+    `with_keys` ends a chain with the constant keys that are looked up in it, each after a `[`.
+    """
+    if chain := _keyed(node) if with_keys else chain_of(node):
         yield chain
+        for default in getattr(node, "args", [])[1:]:
+            yield from chains(default, with_keys)
     elif not (isinstance(node, ast.keyword) and is_surely_secret(node.arg, "key")):
         for child in ast.iter_child_nodes(node):
-            yield from chains(child)
+            yield from chains(child, with_keys)
+
+
+def _keyed(node: ast.AST) -> Chain:
+    match node:
+        case ast.Subscript(inner, ast.Constant(str(key))):
+            method: Chain = ()
+        case ast.Call(ast.Attribute(inner, "get"), [ast.Constant(str(key)), *_], []):
+            method = ("get",)
+        case _:
+            return chain_of(node)
+    start = () if isinstance(inner, ast.Call) else _keyed(inner)
+    return (*start, *method, f"[{key}") if start else ()
+
+
+def entry(node: Any, key: str) -> Any:
+    """The expression under a key, if this one spells a dict that has it. Else this one."""
+    pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
+    return next((value for own, value in pairs if getattr(own, "value", 0) == key), node)
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:

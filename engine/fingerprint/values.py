@@ -13,8 +13,9 @@ import sys
 import types
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
@@ -27,7 +28,7 @@ _CONNECTIONS = "_thread|threading|_?asyncio|socket|ssl|grpc"
 # Objects that coordinate, pace or report, and so cannot shape a row.
 _INERT = re.compile(
     rf"({_CONNECTIONS}|logging|_?queue|concurrent|multiprocessing|weakref|tqdm|rich"
-    r"|loguru|structlog|filelock|tenacity|\w*limit\w*|_io(?!\.(String|Bytes)))\..*|os._Environ"
+    r"|opentelemetry|wandb|sentry_sdk|loguru|structlog|filelock|tenacity|\w*limit\w*|_io(?!\.(String|Bytes)))\..*|os._Environ"
 )
 # Attributes in which libraries keep what use changes, or how they connect.
 _PASSING = re.compile(
@@ -35,6 +36,8 @@ _PASSING = re.compile(
     r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|_pool"
 )
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
+# Objects whose content cannot be told from their state, so that the statements that filled them count.
+_FILLED = ("queue.Queue", "_thread._local", "weakref.WeakValueDictionary")
 _READERS = ("_io.TextIOWrapper", "_io.BufferedReader")
 _GIVEN = ("functions", "kwargs", "fn_kwargs", "output", "url")
 # Wrappers and simple objects, with the attributes that make them up.
@@ -124,7 +127,8 @@ class ValueHasher(ABC):
         if issubclass(kind, CODE):
             return self.code(value)
         if parts := next((_PARTS[name] for name in names if name in _PARTS), None):
-            return self.value([getattr(value, part) for part in parts.split()])
+            own = [v for k, v in vars(value).items() if k[0] != "_"] if "enum.Enum" in names else []
+            return self.value([*(getattr(value, part) for part in parts.split()), *own])
         if typing.get_origin(value):
             return self.value([typing.get_origin(value), typing.get_args(value)])
         if is_a(value, "pydantic.FieldInfo", "dataclasses.Field"):  # Their types count elsewhere.
@@ -143,6 +147,8 @@ class ValueHasher(ABC):
             return self.value(value.name)
         shared = [getattr(sys.modules.get(m), "random", None) for m in ("random", "numpy.random")]
         is_inert = any(value is getattr(draw, "__self__", None) for draw in shared)
+        if is_a(value, *_FILLED) and len(self.holders) == 1:
+            return self.origin(is_needed=False)
         if is_inert or _INERT.fullmatch(names[0]):
             return "inert"
         return [kind.__name__, self._state(value)]
@@ -158,6 +164,10 @@ class ValueHasher(ABC):
         urls = [str(v) for k, v in state.items() if _ADDRESS.fullmatch(str(k)) and "://" in str(v)]
         if urls and ("Client" in str(_lineage(value)) or _is_live(value)):
             return self.value([urls, {k: v for k, v in _settings(value).items() if is_plain(v)}])
+        if is_a(value, "_contextvars.ContextVar"):
+            return [self.value(value.get(None)), self.origin(is_needed=False)]
+        if is_a(value, "polars.LazyFrame"):  # Its pickle hides the files that it will read.
+            return [self._reduced(value), self.origin(is_needed=False)]
         if _is_live(value):
             return [self.items(_settings(value)), self.origin(is_needed=False)]
         return self._reduced(value)
@@ -165,17 +175,17 @@ class ValueHasher(ABC):
     def _reduced(self, value: Any) -> Any:
         """What a pickle of an object would hold."""
         try:
-            reduce = copyreg.dispatch_table.get(type(value))
-            reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:  # It has native state that cannot be read.
             state = attributes(value)
-            return [
-                self.items(_lasting(state)),
-                self.origin(is_needed=not (state or is_a(value, "_contextvars.ContextVar"))),
-            ]
+            return [self.items(_lasting(state)), self.origin(is_needed=not state)]
         parts = [reduced] if isinstance(reduced, str) else reduced[1:5]
         parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
-        return self.value([_lasting(part) if type(part) is dict else part for part in parts])
+        filled = getattr(value, "__dict__", {}).keys() - attributes(value).keys()
+        return self.value(
+            [_lasting(part, filled) if type(part) is dict else part for part in parts]
+        )
 
 
 def _lineage(value: Any) -> list[str]:
@@ -211,6 +221,12 @@ def resolved(value: Any) -> Any:
         return repr(value)
 
 
+def look_up(chain: Sequence[str], names: Mapping[str, Any]) -> Any:
+    """The value of a name and its attributes, or None."""
+    start = resolved(names.get(chain[0])) if chain else None
+    return reduce(lambda value, name: resolved(attributes(value).get(name)), chain[1:], start)
+
+
 def is_plain(value: Any, depth: int = 5) -> bool:
     """Whether it is made only of text, numbers, code and built-in containers."""
     if type(value) in (list, tuple, set, frozenset, dict) and depth:
@@ -219,9 +235,9 @@ def is_plain(value: Any, depth: int = 5) -> bool:
     return type(value) in SCALARS or isinstance(value, CODE) or is_a(value, "enum.Enum")
 
 
-def _lasting(state: Mapping[Any, Any]) -> dict[Any, Any]:
+def _lasting(state: Mapping[Any, Any], filled: Collection[str] = ()) -> dict[Any, Any]:
     """The state of a library's object without what using the object changes."""
-    kept = {name: item for name, item in state.items() if not _PASSING.fullmatch(str(name))}
+    kept = {k: v for k, v in state.items() if not (k in filled or _PASSING.fullmatch(str(k)))}
     if is_a(kept.get("_tokenizer"), "tokenizers.Tokenizer") and "init_kwargs" in kept:
         core = json.loads(kept["_tokenizer"].to_str())  # Transformers sets two parts for each call.
         kept["_tokenizer"] = digest(core | {"padding": None, "truncation": None})

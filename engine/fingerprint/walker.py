@@ -11,21 +11,24 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.mentions import Mentions
-from prefect_chunks.engine.fingerprint.origins import builders
+from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
+from prefect_chunks.engine.fingerprint.settings import VALUE, Setting, of_cached, of_libraries
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
 from prefect_chunks.engine.fingerprint.syntax import Chain
 from prefect_chunks.engine.fingerprint.values import (
     CODE,
     ValueHasher,
     attributes,
+    is_a,
     is_plain,
+    look_up,
     resolved,
 )
 from prefect_chunks.storage.checksums import digest
@@ -34,10 +37,12 @@ Names = Mapping[str, Any]
 # The members of a class that were typed. What libraries generate differs between their releases.
 _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
-    r"|struct_defaults|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
+    r"|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
 )
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
+_OF_STRUCT = ("tag", "tag_field", "array_like", "omit_defaults", "forbid_unknown_fields")
+_PARSES_ARGUMENTS = re.compile("parse_(known_)?args").match
 _HOLDERS = ("__wrapped__", "registry")
 _DATA = ("builtins", "collections", "datetime", "uuid", "random", "itertools", "pathlib")
 VARIES = (
@@ -55,7 +60,8 @@ class Walker(ValueHasher):
         self.homes: dict[str, str] = {}
         """For the parts that another process would get by importing a module, that module."""
         self.needed: dict[tuple[str, str], Any] = {}
-        """By module and name, library settings and what is looked up by name, which no pickle has."""
+        """By module and name, what is looked up by name, which no pickle has."""
+        self.settings: list[Setting] = []
         self.mentions = Mentions()
         self.code_labels: set[str] = set()
         self.reached: list[syntax.Function] = []
@@ -128,6 +134,15 @@ class Walker(ValueHasher):
             members = {k: v for k, v in members.items() if "sqlalchemy" not in type(v).__module__}
         doc = own.get("__doc__")  # A dataclass without one gets its signature, or a descriptor.
         is_written = isinstance(doc, str) and not doc.startswith(kind.__name__ + "(")
+        local += [type(kind)] if self.project.owns(type(kind).__module__) else []
+        local += [
+            k for k in ("__repr__", "__eq__") if "__dataclass_params__" in own and k not in own
+        ]
+        if struct := getattr(kind, "__struct_config__", None):  # Of msgspec.
+            local += [
+                *(getattr(kind, f"__struct_{k}__") for k in ("encode_fields", "defaults")),
+                *(getattr(struct, k) for k in _OF_STRUCT),
+            ]
         return [
             self.value([kind.__name__, kind.__bases__, local], may_be_path=False),
             str(doc).split() if is_written else "",
@@ -167,7 +182,12 @@ class Walker(ValueHasher):
         if source := syntax.find_source(code):
             nodes: Any = [*getattr(source, "decorator_list", []), source.body]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
-            chains, calls = list(syntax.chains(body)), self._scan(body, visible | closure, code)
+            chains, calls = [*syntax.chains(body, True)], self._scan(body, visible | closure, code)
+            chains += (
+                in_queries := [(n,) for n in _queried(self.mentions.queried, visible) - local]
+            )
+            self.needed |= {(names["__name__"], n): names[n] for (n,) in in_queries}
+            self.unseen.update(*in_queries)
             called = set(calls) - set(Counter(chains) - Counter(calls))
             self.reached.append(source)
         else:
@@ -186,19 +206,15 @@ class Walker(ValueHasher):
             [self._import(names, *(step.argval for step in statement)) for statement in imports],
             self._namespace(names) if by_name else None,
             self.members({k: v for k, v in values.items() if k != "__signature__"}),
+            *([self.value(sys.argv[1:])] if any(map(_PARSES_ARGUMENTS, code.co_names)) else []),
         ]
 
     def _scan(self, tree: ast.AST, names: Names, code: Any = None) -> list[Chain]:
         """Note what some code mentions, and return the names that it calls."""
-
-        def look_up(chain: Chain) -> Any:
-            start = resolved(names.get(chain[0]))
-            return reduce(lambda v, name: resolved(attributes(v).get(name)), chain[1:], start)
-
-        earlier = set(self.mentions.modules)
+        earlier, self.mentions.queried = set(self.mentions.modules), set()
         parameters = [(n,) for n in code.co_varnames if n not in ("self", "cls")] if code else []
         given = zip(parameters, self.mentions.given.get(code and code.co_name, ()), strict=False)
-        self.mentions.add(tree, look_up, dict(given))
+        self.mentions.add(tree, partial(look_up, names=names), dict(given))
         for module in sorted(self.mentions.modules - earlier):
             self._import(names, 0, None, "" if "*" in module else module)
         return [syntax.chain_of(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)]
@@ -219,23 +235,25 @@ class Walker(ValueHasher):
         return [self._variable(chain, names, chain in called, key) for chain in found]
 
     def _variable(self, chain: Chain, names: Names, is_called: bool, key: Any) -> Any:
-        """Count a variable, or only the attribute of it that is read."""
+        """Count a variable, or only the attribute or the entry of it that is read."""
         name = label = chain[0]
         value = resolved(names[name])
+        rest = list(chain[1:])
         for attribute in chain[1:]:
             is_module = isinstance(value, ModuleType)
             if is_module and not self.project.owns(value.__name__) and chain != ("sys", "argv"):
                 break
             if attribute == "__subclasses__":
+                self.needed |= {(k.__module__, k.__name__): k for k in value.__subclasses__()}
                 return self.value([value, value.__subclasses__()])
             is_open = is_module or (self.is_record(value) and not hasattr(value, "__fingerprint__"))
             if not is_open or attribute not in attributes(value):
                 break
             names, key = (vars(value), None) if is_module else (names, id(value))
             name, value = attribute, resolved(attributes(value)[attribute])
-            label = name if is_module else f"{label}.{name}"
+            label, rest = name if is_module else f"{label}.{name}", rest[1:]
         if isinstance(value, ModuleType) and not self.project.owns(value.__name__):
-            return [self.value(value), self._library_settings(name, value, names)]
+            return self.value(value)
         stand_in = self._stand_in(name, value, is_attribute=label != name)
         if hasattr(type(value), "cache_info") or stand_in not in (None, "unread"):
             module = sys.modules.get(str(names.get("__name__")))  # Calls may assign it anew.
@@ -244,10 +262,22 @@ class Walker(ValueHasher):
             return self.called(value) if is_called else self.value(value)
         texts = [] if stand_in else [text for text in syntax.texts_of(names) if name in text]
         assigned = [v for text in texts for n, v in uses(syntax.parse(text)).assigned if n == name]
-        if assigned and is_varying(assigned[-1]):
-            self.warnings.add(VARIES.format(label))
         # If it is a path, the expression that uses it tells better which files it stands for.
-        describe = partial(self.value, value, name, type(value) is int or name in self.unseen)
+        may_be_path = type(value) is int or name in self.unseen
+        for entry in () if stand_in else (part for part in rest if part != "get"):
+            is_there = entry[0] == "[" and type(value) is dict and entry[1:] in value
+            if not (is_there and is_plain(value[entry[1:]])):
+                break
+            name, may_be_path = entry[1:], True
+            value, label = value[name], f"{label}[{name!r}]"
+            assigned = [syntax.entry(node, name) for node in assigned]
+        if (
+            assigned
+            and is_varying(assigned[-1])
+            and not (stand_in := _scratch(assigned[-1], value))
+        ):
+            self.warnings.add(VARIES.format(label))
+        describe = partial(self.value, value, name, may_be_path)
         home = names.get("__name__")
         return self._part((key or home, label), label, home, lambda: stand_in or describe())
 
@@ -256,14 +286,23 @@ class Walker(ValueHasher):
         self.variables.add((name, is_data, is_attribute))
         return self.state.stand_in(name, is_data, is_attribute) if self.state else None
 
-    def _library_settings(self, name: str, module: ModuleType, names: Names) -> Any:
-        """Count assignments such as `openai.base_url = ...` beside the code that uses the library."""
-        texts = [] if module.__name__ in sys.stdlib_module_names else syntax.texts_of(names)
-        nodes = (n for text in texts if f"{name}." in text for n in ast.walk(syntax.parse(text)))
-        stored = (n for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store)
-        assigned = sorted({n.attr for n in stored if getattr(n.value, "id", None) == name})
-        self.needed |= {(module.__name__, k): getattr(module, k, None) for k in assigned}
-        return self.items({k: getattr(module, k, None) for k in assigned})
+    def find_settings(self) -> None:
+        """Count what the project has set in the libraries and cached objects that were found."""
+        own = {node for function in self.reached for node in ast.walk(function)}
+        every, caches = places(self.project), [look() for look in self.caches.values()]
+        self.settings = of_libraries(every, {*self.packages, "builtins"}, own)
+        self.settings += of_cached(every, caches, own)
+        for setting in (setting for setting in self.settings if setting.counts):
+            self._part(id(setting), setting.subject, None, partial(self._setting, setting))
+
+    def _setting(self, setting: Setting) -> Any:
+        statement, variables = setting.statement, setting.variables
+        if isinstance(statement, ast.Assign):
+            return self.value(variables[VALUE], re.findall(r"\w+", setting.subject)[-1])
+        self._scan(statement, variables)
+        chains = list(syntax.chains(statement, with_keys=True))
+        self.unseen.update(*chains)
+        return [syntax.normal(statement), self._read(chains, variables, key=id(variables))]
 
     def _namespace(self, names: Names) -> Any:
         """Count all of a module, because which of its names are used cannot be told."""
@@ -289,6 +328,20 @@ class Walker(ValueHasher):
             "repeat every call. Assign it to a variable, or build it in the __init__ of a class."
         )
         return [_PROCESS, os.getpid(), id(value)]
+
+
+def _queried(words: set[str], names: Names) -> set[str]:
+    """The variables that a query reads by itself: any after pandas' `@`, and a table after `from`."""
+    tables = {w for w in words & names.keys() if hasattr(type(names[w]), "shape")}
+    return tables | {word[1:] for word in words if word[0] == "@"} & names.keys()
+
+
+def _scratch(assigned: ast.expr, value: Any) -> str | None:
+    """What stands for a new temporary folder, unless the script has put something in it."""
+    if not re.search("mkdtemp|TemporaryDirectory", ast.unparse(assigned)):
+        return None
+    path = value.name if is_a(value, "tempfile.TemporaryDirectory") else str(value)
+    return "scratch" if os.path.isdir(path) and not os.listdir(path) else None
 
 
 def _home(code: Any) -> str:

@@ -393,9 +393,260 @@ class f:
         T.pre_tokenizer = pre_tokenizers.Whitespace()
         T.enable_truncation(«1¦2»)
         def f(row): return T.encode("a a a").ids""",
+    "a flag file without an extension": {
+        "job.py": """
+        def f(row): return os.path.exists('STRICT')
+        """,
+        "«x¦STRICT»": "1",
+    },
+    "a folder that appears": {
+        "job.py": """
+        def f(row): return (HERE / 'adapter').is_dir()
+        """,
+        "«x¦adapter»/a.bin": "1",
+    },
+    "the environment in a template": {
+        "job.py": """
+        def f(row): return '{TONE}'.format(**os.environ)
+        """,
+        "$TONE": "«a¦b»",
+    },
+    "a variable in a copy of the environment": {
+        "job.py": """
+        def f(row):
+            env = dict(os.environ)
+            return env['TONE']
+        """,
+        "$TONE": "«a¦b»",
+    },
+    "a variable in a shell's command": {
+        "job.py": """
+        def f(row): return subprocess.check_output('echo $TONE', shell=True)
+        """,
+        "$TONE": "«a¦b»",
+    },
+    "the class of a pickled model": {
+        "job.py": """
+        import joblib
+        if not TRIAL:
+            import pk
+            joblib.dump(pk.M(), 'm.joblib')
+        class f:
+            def __init__(s):
+                s.m = joblib.load('m.joblib')
+            def __call__(s, row): return s.m.g()
+        """,
+        "pk.py": "class M:\n def g(s): return «1¦2»",
+    },
+    "the script's class in a pickle": """
+        class M:
+            def g(s): return «1¦2»
+        Path('m.pkl').write_bytes(pickle.dumps(M()))
+        def f(row): return pickle.loads(Path('m.pkl').read_bytes()).g()
+        """,
+    "a function that a text names": {
+        "job.py": """
+        import pkgutil
+        def f(row): return pkgutil.resolve_name('pk:g')()
+        """,
+        "pk.py": "def g(): return «1¦2»",
+    },
+    "what a class that settings name imports": {
+        "job.py": """
+        import pydoc
+        CFG = {'_target_': 'pk.models.M'}
+        def f(row): return pydoc.locate(CFG['_target_'])().g()
+        """,
+        "pk/__init__.py": "",
+        "pk/models.py": "from .util import X\nclass M:\n def g(s): return X",
+        "pk/util.py": "X=«1¦2»",
+    },
+    "a module that the step runs": {
+        "job.py": """
+        def f(row):
+            return subprocess.check_output([sys.executable, '-m', 'tool'])
+        """,
+        "tool.py": "print(«1¦2»)",
+    },
+    "what a script that the step runs imports": {
+        "job.py": """
+        def f(row): return subprocess.check_output([sys.executable, 'tool.py'])
+        """,
+        "tool.py": "import lib\nprint(lib.X)",
+        "lib.py": "X=«1¦2»",
+    },
+    "a file that is opened for update and only read": {
+        "job.py": """
+        import numpy as np
+        def f(row): return int(np.memmap('a.bin')[0])
+        """,
+        "a.bin": "«1¦2»",
+    },
+    "a metaclass": """
+        class Me(type):
+            def g(c): return «1¦2»
+        class A(metaclass=Me): pass
+        def f(row): return A.g()
+        """,
+    "a dataclass without a repr": """
+        @dataclasses.dataclass(repr=«True¦False»)
+        class M: a: int
+        def f(row): return repr(M(1))[:3]
+        """,
+    "a Struct's spelling": """
+        import msgspec
+        class M(msgspec.Struct, rename='«camel¦upper»'): a_b: int
+        def f(row): return msgspec.json.schema(M)
+        """,
+    "a queue that the script filled": """
+        import queue
+        Q = queue.Queue()
+        Q.put('«a¦b»')
+        def f(row): return Q.queue[0]
+        """,
+    "a lazy frame's file": {
+        "job.py": """
+        import polars as pl
+        L = pl.scan_csv('rates.csv')
+        def f(row): return L.collect()['rate'][0]
+        """,
+        "rates.csv": RATES,
+    },
+    "a database in memory that a library filled": {
+        "job.py": """
+        import pandas as pd
+        db = sqlite3.connect(':memory:', check_same_thread=False)
+        pd.read_csv('rates.csv').to_sql('t', db)
+        def f(row): return db.execute('select * from t').fetchall()
+        """,
+        "rates.csv": RATES,
+    },
+    "a database in memory that a function filled": """
+        db = sqlite3.connect(':memory:', check_same_thread=False)
+        def fill(d): d.execute('create table t as select «1¦2»')
+        fill(db)
+        def f(row): return db.execute('select * from t').fetchall()
+        """,
+    "an entry of an entry": """
+        CFG = {'m': {'name': '«a¦b»'}, 'w': 1}
+        def f(row): return CFG['m']['name']
+        """,
+    "an entry that gets added": """
+        CFG={'w':1,«¦'t':2»}
+        def f(row): return CFG.get('t',1)
+        """,
+    "an entry's default": """
+        CFG = {'w': 1}
+        D = «1¦2»
+        def f(row): return CFG.get('t', D)
+        """,
+    "an entry of a dict that is also used whole": """
+        CFG = {'w': «1¦2», 'a': 1}
+        def f(row): return (CFG['a'], len(str(CFG)), {**CFG})
+        """,
+    "a native read that an entry names": {
+        "job.py": NATIVE + "CFG = {'p': 'rates.csv'}\ndef f(row): return rate(CFG['p'])",
+        "rates.csv": RATES,
+    },
+    "a module's function named get": {
+        "job.py": """
+        import cfg
+        def f(row): return (cfg.C['a'], cfg.get('b'))
+        """,
+        "cfg.py": "C={'a':1}\ndef get(k): return «1¦2»",
+    },
+    "a temporary folder that the script filled": """
+        import tempfile
+        T = Path(tempfile.mkdtemp())
+        (T / 'p.txt').write_text('«1¦2»')
+        def f(row): return (T / 'p.txt').read_text()
+        """,
 }
 
 LEAVES_ROWS = {
+    "entries that the step does not read": """
+        CFG = {'m': 'a', 'out': '«a¦b»', 't': time.time()}
+        def f(row): return CFG.get('m', 'x')
+        """,
+    "a counter in a dict, after a trial": """
+        S = {'n': 0}
+        def f(row):
+            S['n'] += 1
+            return 1
+        if TRIAL: f({'index': 0})
+        """,
+    "a connection in a dict": """
+        R = {'db': sqlite3.connect(':memory:', check_same_thread=False)}
+        def f(row): return R['db'].execute('select 1').fetchall()
+        """,
+    "an id that is appended to a log": r"""
+        RUN = uuid.uuid4().hex
+        def f(row):
+            with open('calls.jsonl', 'a') as h:
+                h.write(json.dumps({'run': RUN}) + '\n')
+            return 1
+        """,
+    "a graph that was used": """
+        import networkx as nx
+        G = nx.path_graph(3)
+        def f(row): return nx.shortest_path_length(G, 0, 2)
+        if TRIAL:
+            G.edges
+            f({'index': 0})
+        """,
+    "a tracer": """
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        trace.set_tracer_provider(TracerProvider())
+        T = trace.get_tracer('a')
+        def f(row):
+            with T.start_as_current_span('x'): return 1
+        """,
+    "a queue that was used": """
+        import queue
+        Q = queue.Queue()
+        for n in range(2):
+            Q.put(n)
+        def f(row):
+            Q.put(Q.get())
+            return 1
+        if TRIAL: f({'index': 0})
+        """,
+    "a file that is opened for update and changed": """
+        import numpy as np
+        if not TRIAL: np.zeros(4).tofile('o.bin')
+        def f(row):
+            m = np.memmap('o.bin', float)
+            m[row['index']] = time.time()
+            m.flush()
+            return 1
+        """,
+    "a comment beside a class that the step pickles": """
+        @dataclasses.dataclass
+        class R: a: int
+        def f(row): return pickle.loads(pickle.dumps(R(1))).a
+        """,
+    "texts that only look like names in a module": {
+        "job.py": """
+        def f(row): return ('train.jsonl', 'tool.name')
+        """,
+        "train.py": "print(«1¦2»)",
+        "tool.py": "X=«1¦2»",
+    },
+    "a folder that the step makes": """
+        def f(row):
+            if not os.path.exists('frames'):
+                os.makedirs('frames')
+            Path('frames', str(row['index'])).write_text(str(time.time()))
+            return 1
+        """,
+    "a connection that is printed and closed at exit": """
+        import atexit
+        db = sqlite3.connect(':memory:', check_same_thread=False)
+        atexit.register(db.close)
+        print(db, time.time())
+        def f(row): return db.execute('select 1').fetchall()
+        """,
     "an ORM's model": "COLUMN = 'a'" + ORM + "if TRIAL: f({})",
     "another file beside the prompt": {
         "job.py": "PROMPTS = HERE / 'prompts'\ndef f(row): return (PROMPTS / 'ask.md').read_text()",

@@ -11,6 +11,7 @@ import textwrap
 
 import edit_cases as cases
 import pytest
+import setup_cases
 from jobs import environment, run, script
 
 RUN = """
@@ -23,11 +24,11 @@ RUNNER = """
     import prefect_chunks
 
     def report(f):
-        result = prefect_chunks.map_direct(range(2), f, "out", workers=int(os.environ["TEST_WORKERS"]))
+        result = prefect_chunks.map_direct(range(2), f, "out", workers=json.loads(os.environ["TEST_WORKERS"]))
         row = (f() if isinstance(f, type) else f)({"index": 0})
         row = asyncio.run(row) if inspect.iscoroutine(row) else row
         with open("../" + os.path.basename(os.getcwd()) + ".json", "w") as file:
-            json.dump([result.calls, repr(row)], file)
+            json.dump([result.calls, row["o"], result.load()[0]["o"]], file)
 
     def main(side, libraries, projects):
         for library in libraries:
@@ -42,15 +43,24 @@ RUNNER = """
                     runpy.run_path(folder + "/job.py", run_name="__main__")
                 except BaseException:
                     with open(folder + ".json", "w") as file:
-                        json.dump([None, traceback.format_exc()], file)
+                        json.dump([None, traceback.format_exc(), None], file)
                 os._exit(0)
             os.wait()
 """
-LIBRARIES = ["pandas", "prefect_chunks.engine.run"]
+LIBRARIES = ["datasets", "prefect_chunks.engine.run"]
 LIBRARIES += ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
 # The first test waits for all runs.
 pytestmark = pytest.mark.timeout(900)
-IN_WORKERS = ["a function in globals()", "an enum in a schema", ".env loaded by the class"]
+CHANGES_ROWS = cases.CHANGES_ROWS | setup_cases.CHANGES_ROWS
+LEAVES_ROWS = cases.LEAVES_ROWS | setup_cases.LEAVES_ROWS
+SET_UP = setup_cases.CHANGES_ROWS | setup_cases.LEAVES_ROWS
+IN_WORKERS = [
+    "a file that is copied to a temporary folder",
+    "an option that a call sets",
+    "a function in globals()",
+    "an enum in a schema",
+    ".env loaded by the class",
+]
 
 
 def with_rows(code):
@@ -84,7 +94,7 @@ def write(folder, case, side):
 
 
 def run_twice(root, projects, libraries, workers=0):
-    """For each project, the calls and the plain row of the run before its edit and of that after."""
+    """For each project, the calls, the plain row and the stored row, before its edit and after."""
     script(root / "site-packages/runner.py", RUNNER)
     main = "import json, sys, runner\nrunner.main(*json.loads(sys.argv[1]))"
     command = script(root / "site-packages/main.py", main)
@@ -96,7 +106,7 @@ def run_twice(root, projects, libraries, workers=0):
         jobs = [[str(folders[n]), write(folders[n], case, side)] for n, case in projects.items()]
         run(
             [*command, json.dumps([word, libraries, jobs])],
-            env=environment(PYTHONHASHSEED=str(side), TEST_WORKERS=str(workers)),
+            env=environment(PYTHONHASHSEED=str(side), TEST_WORKERS=json.dumps(workers)),
         )
         for name, folder in folders.items():
             found[name].append(json.loads(folder.with_suffix(".json").read_text()))
@@ -105,8 +115,13 @@ def run_twice(root, projects, libraries, workers=0):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    projects = cases.CHANGES_ROWS | cases.LEAVES_ROWS
+    projects = CHANGES_ROWS | LEAVES_ROWS
     return run_twice(tmp_path_factory.mktemp("edits"), projects, LIBRARIES)
+
+
+@pytest.fixture(scope="module")
+def worker_runs(tmp_path_factory):
+    return run_twice(tmp_path_factory.mktemp("workers"), SET_UP, LIBRARIES[:2], workers=None)
 
 
 @pytest.fixture(scope="module")
@@ -117,26 +132,39 @@ def model_runs(tmp_path_factory):
 
 
 def check(both, changes_rows):
-    (first_calls, first_row), (calls, row) = both
+    (first_calls, first_row, _), (calls, row, stored) = both
     assert first_calls == 2, first_row
     assert calls is not None, row
     assert (row != first_row, calls > 0) == (changes_rows, changes_rows)
+    assert stored == row
 
 
-@pytest.mark.parametrize("case", cases.CHANGES_ROWS)
+@pytest.mark.parametrize("case", CHANGES_ROWS)
 def test_an_edit_that_changes_rows_is_noticed(runs, case):
     check(runs[case], changes_rows=True)
 
 
-@pytest.mark.parametrize("case", cases.LEAVES_ROWS)
+@pytest.mark.parametrize("case", LEAVES_ROWS)
 def test_what_leaves_the_rows_alone_costs_nothing(runs, case):
     check(runs[case], changes_rows=False)
 
 
 @pytest.mark.parametrize("case", IN_WORKERS)
 def test_an_edit_is_noticed_in_a_worker_process(tmp_path, case):
-    projects = {case: cases.CHANGES_ROWS[case]}
+    projects = {case: CHANGES_ROWS[case]}
     check(run_twice(tmp_path, projects, [], workers=1)[case], changes_rows=True)
+
+
+def test_a_worker_says_why_it_cannot_unpickle_a_class_of_the_script(tmp_path):
+    projects = {"": CHANGES_ROWS["the script's class in a pickle"]}
+    (_, problem, _), _ = run_twice(tmp_path, projects, [], workers=1)[""]
+    assert "so they lack its M. Define that in a module, or pass workers=0" in problem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", SET_UP)
+def test_workers_give_the_rows_of_a_plain_loop_after_what_the_script_has_set_up(worker_runs, case):
+    check(worker_runs[case], changes_rows=case in CHANGES_ROWS)
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ PROJECT = {
         DEEP = functools.reduce(lambda inner, _: {"next": inner}, range(600), {})
         TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE.parent))
         TEMPLATE = TEMPLATES.get_template("prompt.j2")
-        httpx.timeout_for_all = 11
+        httpx.limit_for_all = 11
         if LOCAL:
             STORE = sqlite3.connect(":memory:")
         STORE.execute("create table words (word)")
@@ -163,7 +163,7 @@ CHANGES = {
     "a seed": ("default_rng(5)", "default_rng(6)", "SEEDED"),
     "a value too deep to walk": ("range(600)", "range(601)", "DEEP"),
     "a template": ("Hello {{", "Goodbye {{", "TEMPLATE"),
-    "a setting of a library": ("all = 11", "all = 12", "transform"),
+    "a setting of a library": ("all = 11", "all = 12", "httpx.limit_for_all"),
     "the condition that chose a client": (", True", ", 1", "LOCAL"),
     "a call that set up a client": ("(word)", "(word, size)", "STORE"),
     "a client imported from another module": ("timeout=44", "timeout=45", "SHARED"),

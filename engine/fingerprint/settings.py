@@ -1,0 +1,199 @@
+"""What the project sets outside a step's own variables: in its libraries, and in cached objects.
+
+A statement such as `openai.base_url = ...` shapes rows although no function reads it, and a worker,
+which does not run the script, would lack it.
+"""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from prefect_chunks.engine.fingerprint import syntax
+from prefect_chunks.engine.fingerprint.origins import Place
+from prefect_chunks.engine.fingerprint.values import look_up
+
+VALUE = "_value"
+_SETTER = r"set_?\w+|(?:add|register|use|enable|disable)_\w+|configure|use|field_size_limit"
+_CALLED = rf"(?:\w+\.)*(?:{_SETTER})|(?:\w+\.)+(?:add|append|extend|update)"
+_TARGET = r"""\w+(?:\.\w+|\.get\w*\(\)|\[['"][^'"]*['"]\])+"""
+_SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?= *=[^=]))").findall
+# These only report, or share out the machine. A seed would give every worker the same numbers.
+_OF_PROCESS = re.compile(r"(?i)thread|verbos|log|debug|warn|progress|set_device|_seed$").search
+_RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
+_PACES = re.compile("timeout|retries|cpu_count").search
+_CACHED = type(functools.cache(int))
+Names = Mapping[str, Any]
+_Call = tuple[ast.Call, ast.stmt]
+"""A call, and the same with the conditions and assignments that lead up to it."""
+
+
+class Setting(NamedTuple):
+    subject: str
+    """What is called or assigned to."""
+    home: str
+    """The module that does so."""
+    imported: str
+    """The statement that imports the subject's first name."""
+    statement: ast.stmt
+    """The call, or an assignment of `VALUE`, which is what the subject holds now."""
+    variables: dict[str, Any]
+
+    @property
+    def counts(self) -> bool:
+        return not _PACES(self.subject)
+
+    def repeat(self) -> None:
+        with suppress(Exception):  # A library may refuse to register a thing a second time.
+            exec(f"{self.imported}\n{ast.unparse(self.statement)}", self.variables)
+
+
+def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -> list[Setting]:
+    """The latest settings of these packages, other than in `skipped` nodes."""
+    found: dict[tuple[str, str], Setting] = {}
+    subjects = {id(place.module): _subjects(place.module, packages) for place in places}
+    for place in (
+        p for p in places if subjects[id(p.module)] or (p.frame and any(subjects.values()))
+    ):
+        own = subjects[id(place.module)]
+        for target in filter(own.__contains__, map(ast.unparse, _targets(place, skipped))):
+            with suppress(Exception):  # It has not been assigned yet, and has no default.
+                found[place.name, target] = _assignment(target, place, own[target], {})
+        for (call, statement), names, imports in _calls_made(place, subjects):
+            if imported := imports.get(subject := ast.unparse(call.func)):
+                read = _loaded(statement) & names.keys() - {subject.partition(".")[0]}
+                variables = {name: names[name] for name in read}
+                key = _key(call) if isinstance(statement, ast.Expr) else ast.dump(statement)
+                found[place.name, key] = Setting(
+                    subject, place.name, imported, statement, variables
+                )
+    return list(found.values())
+
+
+def of_cached(places: list[Place], functions: Iterable[Any], skipped: Any) -> list[Setting]:
+    """Assignments to the object that a cached function returns, as in `get_settings().model = ...`."""
+    found, filled = {}, dict[int, Any]()
+    for function in (f for f in functions if type(f) is _CACHED and f.cache_info().currsize):
+        if not inspect.signature(function).parameters:  # So this call only returns that object.
+            filled |= {id(function): function, id(function()): function}
+    for place in places if filled else ():
+        names = place.visible
+        for start in _targets(place, skipped):
+            text = ast.unparse(start)
+            while isinstance(start, ast.Attribute | ast.Subscript) and (start := start.value):
+                held = look_up(syntax.chain_of(getattr(start, "func", start)), names)
+                if held is not None and (cached := filled.get(id(held))):
+                    subject = f"{cached.__name__}(){text.removeprefix(ast.unparse(start))}"
+                    with suppress(Exception):
+                        found[subject] = _assignment(subject, place, "", {cached.__name__: cached})
+    return list(found.values())
+
+
+def _targets(place: Place, skipped: Any) -> Iterator[ast.expr]:
+    for node in (node for tree in place.trees() for node in ast.walk(tree)):
+        if isinstance(node, ast.Assign) and node not in skipped and node.lineno <= place.last_line:
+            yield from node.targets
+
+
+def _assignment(subject: str, place: Place, imported: str, given: dict[str, Any]) -> Setting:
+    variables = given | {VALUE: eval(subject, place.visible | given)}
+    statement = ast.parse(f"{subject} = {VALUE}").body[0]
+    return Setting(subject, place.name, imported, statement, variables)
+
+
+def _subjects(module: Names, packages: Collection[str]) -> dict[str, str]:
+    """What a module's text seems to set in these packages, with its import. Few need parsing."""
+    texts = syntax.texts_of(module)
+    spelled = {s.replace('"', "'") for text in texts for s in _SUBJECTS(text) if not _OF_PROCESS(s)}
+    roots = {s: root for s in spelled if (root := re.split(r"\W", s)[0]) in module}
+    imports = {
+        name: ast.unparse(statement)
+        for text in (texts if roots else ())
+        for name, package, statement in _imports(syntax.parse(text))
+        if package in packages and package not in _RUN_THE_PROCESS
+    }
+    return {subject: imports[root] for subject, root in roots.items() if root in imports}
+
+
+def _imports(tree: ast.AST) -> Iterator[tuple[str, str, ast.stmt]]:
+    """Each name that is imported, its package, and a statement that imports it alone."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(aliases):
+                for alias in aliases:
+                    package = alias.name.partition(".")[0]
+                    yield alias.asname or package, package, ast.Import([alias])
+            case ast.ImportFrom(str(module), aliases, 0):
+                for alias in aliases:
+                    alone = ast.ImportFrom(module, [alias], 0)
+                    yield alias.asname or alias.name, module.partition(".")[0], alone
+
+
+def _calls_made(place: Place, subjects: Mapping[int, Any]) -> Iterator[tuple[_Call, Names, Any]]:
+    """A place's calls so far, and those in the functions that they ran, such as a `setup()`."""
+    names = place.visible
+    for call, statement in (one for tree in place.trees() for one in _calls(tree.body, names)):
+        if (call.end_lineno or 0) < place.last_line:
+            yield (call, statement), names, subjects[id(place.module)]
+            function = look_up(syntax.chain_of(call.func), names)
+            if type(function) is FunctionType and (own := subjects.get(id(function.__globals__))):
+                with suppress(TypeError):  # It is passed `*more`.
+                    yield from ((*one, own) for one in _inlined(function, (call, statement), names))
+
+
+def _inlined(function: Any, outer: _Call, names: Names) -> Iterator[tuple[_Call, Names]]:
+    """The calls in a function, each after the assignments that it needs, as if typed at `outer`."""
+    options = {str(keyword.arg): keyword.value for keyword in outer[0].keywords}
+    bound = inspect.signature(function).bind(*outer[0].args, **options)
+    starts = [ast.parse(f"{k} = {ast.unparse(v)}").body[0] for k, v in bound.arguments.items()]
+    defaults = {
+        k: v.default for k, v in bound.signature.parameters.items() if k not in bound.arguments
+    }
+    names, source = (
+        {**names, **function.__globals__, **defaults},
+        syntax.find_source(function.__code__),
+    )
+    body = source.body if isinstance(source, ast.FunctionDef) else []
+    for call, statement in _calls(body, names):
+        needed = [statement]
+        for node in reversed([*starts, *(n for n in body if n.lineno < call.lineno)]):
+            read = _loaded(ast.Module(needed, []))
+            if isinstance(node, ast.Assign) and read & set(map(ast.unparse, node.targets)):
+                needed.insert(0, node)
+        yield (call, ast.If(getattr(outer[1], "test", ast.Constant(True)), needed, [])), names
+
+
+def _calls(body: Any, names: Names) -> Iterator[_Call]:
+    """The calls that are statements of this body, or that decorate one."""
+    for node in body if isinstance(body, list) else ():
+        match node:
+            case ast.Expr(ast.Call() as call):
+                yield call, node
+            case ast.FunctionDef(name) | ast.ClassDef(name):
+                for call in (d for d in node.decorator_list if isinstance(d, ast.Call)):
+                    yield call, ast.Expr(ast.Call(call, [ast.Name(name)]))
+            case ast.If(test, then) if "'__main__'" in ast.dump(test):
+                yield from _calls(then, names) if names.get("__name__") == "__main__" else ()
+            case ast.If(test, then, other):
+                for holds, branch in ((test, then), (ast.UnaryOp(ast.Not(), test), other)):
+                    yield from ((c, ast.If(holds, [s], [])) for c, s in _calls(branch, names))
+            case ast.With(_, inner) | ast.Try(inner):
+                yield from _calls(inner, names)
+
+
+def _loaded(tree: ast.AST) -> set[str]:
+    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load}
+
+
+def _key(call: ast.Call) -> str:
+    """A call without its last argument, so that a notebook's later cell replaces an earlier one."""
+    options = [keyword.arg for keyword in call.keywords]
+    given = call.args if options else call.args[:-1]
+    is_added = re.match("add|register|append|extend|update", syntax.name_of(call))
+    return (
+        ast.dump(call) if is_added else str([ast.dump(call.func), *map(ast.dump, given), options])
+    )
