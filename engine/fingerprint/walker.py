@@ -1,6 +1,5 @@
 """Following a function to the project code, schemas and variables that it reaches."""
 
-import annotationlib
 import ast
 import dis
 import importlib.util
@@ -9,13 +8,13 @@ import os
 import re
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from prefect_chunks.engine.fingerprint import syntax
+from prefect_chunks.engine.fingerprint import schemas, syntax
 from prefect_chunks.engine.fingerprint.mentions import Mentions
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
@@ -34,14 +33,8 @@ from prefect_chunks.engine.fingerprint.values import (
 from prefect_chunks.storage.checksums import digest
 
 Names = Mapping[str, Any]
-# The members of a class that were typed. What libraries generate differs between their releases.
-_DECLARED = re.compile(
-    r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
-    r"|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
-)
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
-_OF_STRUCT = ("tag", "tag_field", "array_like", "omit_defaults", "forbid_unknown_fields")
 _PARSES_ARGUMENTS = re.compile("parse_(known_)?args").match
 _HOLDERS = ("__wrapped__", "registry")
 _DATA = ("builtins", "collections", "datetime", "uuid", "random", "itertools", "pathlib")
@@ -112,7 +105,7 @@ class Walker(ValueHasher):
         if not home:  # Generated, as from a template. It is a part of the variable that holds it.
             return self._function(value)
         if is_function:  # As a tool, it is a schema.
-            typed = {} if value.__name__ == "__call__" else _declared_types(value)
+            typed = {} if value.__name__ == "__call__" else schemas.declared_types(value)
             return [self.called(value), self._annotations(typed, value.__globals__)]
         if isinstance(value, ModuleType):
             return self._namespace(vars(value))
@@ -122,33 +115,16 @@ class Walker(ValueHasher):
         return [[k, self._stand_in(k, v, True) or self.value(v, k)] for k, v in members.items()]
 
     def _class(self, kind: type) -> Any:
-        own, module = dict(sorted(vars(kind).items())), sys.modules.get(kind.__module__)
-        own.pop("__annotate_func__", None)
-        members = {k: v for k, v in own.items() if _DECLARED.fullmatch(k) or _is_typed(v)}
-        config, fields = own.get("model_config", {}), own.get("__pydantic_fields__", {})
-        for name, field in fields.items() if "env_prefix" in config else ():  # A settings class.
-            aliases = getattr(field.validation_alias, "choices", [field.validation_alias or name])
-            self.mentions.variables.update([config["env_prefix"] + name, *map(str, aliases)])
-        local = [field.annotation for field in fields.values() if "<locals>" in kind.__qualname__]
-        if is_model := any(name.startswith("_sa_") for name in own):  # SQLAlchemy's mark.
-            members = {k: v for k, v in members.items() if "sqlalchemy" not in type(v).__module__}
-        doc = own.get("__doc__")  # A dataclass without one gets its signature, or a descriptor.
-        is_written = isinstance(doc, str) and not doc.startswith(kind.__name__ + "(")
-        local += [type(kind)] if self.project.owns(type(kind).__module__) else []
-        local += [
-            k for k in ("__repr__", "__eq__") if "__dataclass_params__" in own and k not in own
-        ]
-        if struct := getattr(kind, "__struct_config__", None):  # Of msgspec.
-            local += [
-                *(getattr(kind, f"__struct_{k}__") for k in ("encode_fields", "defaults")),
-                *(getattr(struct, k) for k in _OF_STRUCT),
-            ]
+        names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        self.mentions.variables.update(schemas.variables(kind))
+        made_by = [type(kind)] if self.project.owns(type(kind).__module__) else []
+        head = [kind.__name__, kind.__bases__, [*schemas.options(kind), *made_by]]
         return [
-            self.value([kind.__name__, kind.__bases__, local], may_be_path=False),
-            str(doc).split() if is_written else "",
-            self._annotations(_declared_types(kind), getattr(module, "__dict__", {})),
-            self.members({k: v for k, v in members.items() if not inspect.ismemberdescriptor(v)}),
-            self._columns(kind, getattr(module, "__dict__", {})) if is_model else None,
+            self.value(head, may_be_path=False),
+            schemas.docstring(kind),
+            self._annotations(schemas.declared_types(kind), names),
+            self.members(schemas.members(kind)),
+            self._columns(kind, names) if schemas.is_orm_model(kind) else None,
         ]
 
     def _columns(self, kind: type, names: Names) -> Any:
@@ -166,7 +142,7 @@ class Walker(ValueHasher):
 
     def _annotations(self, annotations: Names, names: Names) -> Any:
         """Types, with whatever those that are written as text refer to."""
-        texts = [text for annotation in annotations.values() for text in _quoted(annotation)]
+        texts = [text for annotation in annotations.values() for text in schemas.quoted(annotation)]
         chains = [c for text in texts for c in syntax.chains(syntax.parse(text)) if c[0] in names]
         self.needed |= {(names["__name__"], chain[0]): names[chain[0]] for chain in chains}
         self.unseen.update(*chains)
@@ -260,26 +236,31 @@ class Walker(ValueHasher):
             self.caches[label] = partial(getattr, module, label, value)
         if (isinstance(value, CODE) or hasattr(type(value), "cache_info")) and not stand_in:
             return self.called(value) if is_called else self.value(value)
-        texts = [] if stand_in else [text for text in syntax.texts_of(names) if name in text]
+        home = names.get("__name__")
+        if not stand_in:
+            label, describe = self._content(label, name, value, rest, names)
+        return self._part((key or home, label), label, home, lambda: stand_in or describe())
+
+    def _content(
+        self, label: str, name: str, value: Any, rest: Sequence[str], names: Names
+    ) -> tuple[str, Callable[[], Any]]:
+        """The label of what is read of a variable, and how to hash it. `rest` may start with keys."""
+        texts = [text for text in syntax.texts_of(names) if name in text]
         assigned = [v for text in texts for n, v in uses(syntax.parse(text)).assigned if n == name]
+        expression = assigned[-1] if assigned else ast.Constant(None)
         # If it is a path, the expression that uses it tells better which files it stands for.
         may_be_path = type(value) is int or name in self.unseen
-        for entry in () if stand_in else (part for part in rest if part != "get"):
+        for entry in (part for part in rest if part != "get"):
             is_there = entry[0] == "[" and type(value) is dict and entry[1:] in value
             if not (is_there and is_plain(value[entry[1:]])):
                 break
-            name, may_be_path = entry[1:], True
+            name, may_be_path, expression = entry[1:], True, syntax.entry(expression, entry[1:])
             value, label = value[name], f"{label}[{name!r}]"
-            assigned = [syntax.entry(node, name) for node in assigned]
-        if (
-            assigned
-            and is_varying(assigned[-1])
-            and not (stand_in := _scratch(assigned[-1], value))
-        ):
+        if _is_scratch(expression, value):
+            return label, lambda: "scratch"
+        if is_varying(expression):
             self.warnings.add(VARIES.format(label))
-        describe = partial(self.value, value, name, may_be_path)
-        home = names.get("__name__")
-        return self._part((key or home, label), label, home, lambda: stand_in or describe())
+        return label, partial(self.value, value, name, may_be_path)
 
     def _stand_in(self, name: str, value: Any, is_attribute: bool) -> str | None:
         is_data = type(value).__module__.partition(".")[0] in _DATA and not isinstance(value, CODE)
@@ -331,17 +312,17 @@ class Walker(ValueHasher):
 
 
 def _queried(words: set[str], names: Names) -> set[str]:
-    """The variables that a query reads by itself: any after pandas' `@`, and a table after `from`."""
+    """The variables that a query reads by itself: any after pandas' `@`, and any table."""
     tables = {w for w in words & names.keys() if hasattr(type(names[w]), "shape")}
     return tables | {word[1:] for word in words if word[0] == "@"} & names.keys()
 
 
-def _scratch(assigned: ast.expr, value: Any) -> str | None:
-    """What stands for a new temporary folder, unless the script has put something in it."""
-    if not re.search("mkdtemp|TemporaryDirectory", ast.unparse(assigned)):
-        return None
+def _is_scratch(expression: ast.expr, value: Any) -> bool:
+    """Whether it is a new temporary folder in which the script has put nothing for the step."""
+    if not re.search("mkdtemp|TemporaryDirectory", ast.unparse(expression)):
+        return False
     path = value.name if is_a(value, "tempfile.TemporaryDirectory") else str(value)
-    return "scratch" if os.path.isdir(path) and not os.listdir(path) else None
+    return os.path.isdir(path) and not os.listdir(path)
 
 
 def _home(code: Any) -> str:
@@ -356,23 +337,3 @@ def _closure(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # Not assigned yet.
             found[name] = cell.cell_contents
     return found
-
-
-def _is_typed(member: Any) -> bool:
-    """Whether it is a method that the user wrote, and not one that a library generated."""
-    code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
-    return bool(code and not re.search("__create_fn|^<attrs", code.co_filename + code.co_qualname))
-
-
-def _declared_types(owner: Any) -> Names:
-    """Annotations, in which a name that is imported only for type checkers is a forward reference."""
-    return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
-
-
-def _quoted(annotation: Any) -> Iterator[str]:
-    """The forward references in a type."""
-    if isinstance(text := getattr(annotation, "__forward_arg__", annotation), str):
-        yield from (text, text if "Literal" in text else re.sub("['\"]", "", text))
-    elif "Literal" not in type(annotation).__name__ and not isinstance(annotation, type):
-        for argument in getattr(annotation, "__args__", ()):
-            yield from _quoted(argument)
