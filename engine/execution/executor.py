@@ -19,6 +19,7 @@ from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.execution.worker import Worker
 from prefect_chunks.engine.fingerprint.caches import watching
 from prefect_chunks.engine.fingerprint.code import Fingerprint, calling_here
+from prefect_chunks.engine.fingerprint.settings import Setting
 from prefect_chunks.engine.options import parse_rate
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.definition import Step
@@ -142,6 +143,8 @@ class LocalExecutor:
         ):
             try:
                 here.resize([{}])
+                for setting in work.fingerprint.found.options:
+                    here.run(Worker.apply, Setting.repeat, setting)
                 self._start_step(here, work, 1, step)
                 yield _Dispatch(here, self.shared, step, 1).slots()
             except BaseException:

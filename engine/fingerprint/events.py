@@ -1,15 +1,16 @@
-"""Seeing files and variables being read, through an audit hook and a wrapper around `os.environ`.
+"""Seeing files and variables being read, through an audit hook and wrappers in `os`.
 
-Neither can be removed, so both do little while no step is being recorded.
+None can be removed, so all do little while no step is being recorded.
 """
 
+import genericpath
 import os
 import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from itertools import product
 from typing import Any
 
@@ -17,7 +18,7 @@ from prefect_chunks.engine.fingerprint.project import OURSELVES
 
 _EVENTS = {"open", "sqlite3.connect", "os.rename", "os.remove", "os.putenv", "os.environ"}
 _EVENTS |= {"os.listdir", "os.scandir", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"}
-_EVENTS |= {"pickle.find_class"}
+_EVENTS |= {"pickle.find_class", "missing"}
 _NOT_THE_STEP = (OURSELVES, "importlib._", "_frozen", "linecache", "zipimport")
 
 current_call: ContextVar[Any] = ContextVar("current_call", default=None)
@@ -37,13 +38,32 @@ def install() -> None:
 
     environ.__getitem__ = observed
     environ.__iter__ = lambda self: (listed.setdefault(name, name) for name in keys(self))
+    for name in ("exists", "isfile", "isdir"):
+        setattr(os.path, name, test := _reporting(getattr(os.path, name)))
+        setattr(genericpath, name, test)  # Where a pickle looks for it.
     sys.addaudithook(_hear)
+
+
+def _reporting(test: Callable[..., bool]) -> Callable[..., bool]:
+    """A test of a path, which no event reports, that is heard of when it finds nothing."""
+
+    @wraps(test)
+    def observed(*arguments: Any, **options: Any) -> bool:
+        if not (is_there := test(*arguments, **options)) and arguments and current_call.get():
+            caller: Any = sys._getframe(1)
+            module = caller.f_globals.get("__name__", "").partition(".")[0]
+            is_of_path = module == "pathlib" and caller.f_back.f_globals.get("__name__") != module
+            if is_of_path or module not in sys.stdlib_module_names:  # Not one within `makedirs`.
+                _hear("missing", arguments)
+        return is_there
+
+    return observed
 
 
 def _hear(event: str, arguments: Any) -> None:
     if not (event in _EVENTS and recorders and isinstance(arguments[0], str | bytes | os.PathLike)):
         return
-    callers = _callers(sys._getframe(2 if event == "os.environ" else 1), event)
+    callers = _callers(sys._getframe(2 if event in ("os.environ", "missing") else 1), event)
     if not (first := next(callers, None)):
         return
     if call := current_call.get():
@@ -68,14 +88,16 @@ def _callers(frame: Any, event: str) -> Iterator[tuple[str, str]]:
 def _meaning(event: str, arguments: Any) -> tuple[str, str]:
     """What was done, and to what.
 
-    A variable is "got" or "set", and a class "unpickled". A path is "written", "read", "listed", or
-    "opened" to be read and maybe changed.
+    A variable is "got" or "set", and a class "unpickled". A path is "written", "read", "listed", "opened"
+    to be read and maybe changed, or found "missing".
     """
     if event == "pickle.find_class":
         return "unpickled", ":".join(arguments)
     subject = os.fsdecode(arguments[event == "os.rename"])
     if event == "os.environ":
         return "got", subject
+    if event == "missing":
+        return event, subject
     if event == "os.putenv":
         return "set", f"{subject}={os.fsdecode(arguments[1])}"
     if event == "os.remove" and arguments[1] != -1:  # Relative to some other folder.

@@ -37,6 +37,8 @@ class Mentions:
         self.commits = self.passes_environment = False
         self.probed: set[str] = set()
         """The paths of which it asks whether they exist."""
+        self.flags: set[str] = set()
+        """Those of them that only make a call fail."""
         self.queried: set[str] = set()
         """The words by which a query of DuckDB or pandas may name a variable."""
         self.of_setup: set[str] = set()
@@ -63,8 +65,9 @@ class Mentions:
         self.commits |= name in ("commit", "to_sql") or getattr(node, "arg", "") == "autocommit"
         self.passes_environment |= name == "environ" and not isinstance(node, ast.Subscript)
         match node:
-            case ast.If(_, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
-                return  # A flag file that only makes a call fail.
+            case ast.If(test, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
+                self.flags.update(os.path.normpath(_spell(n, look_up)) for n in ast.walk(test))
+                return
             case ast.keyword(keyword) if is_surely_secret(keyword, "any"):
                 return
             case ast.Subscript(source, key) | ast.Call(ast.Attribute(source, "get"), [key, *_]):

@@ -51,7 +51,9 @@ class Recorder:
         self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{n[5:]}/") for n in self.scope.folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
-        self._opened, self._classes = set[str](), set[tuple[str, str]]()
+        self._opened: set[str] = set()
+        """Files opened for update or found missing: each is a read until it changes, then a write."""
+        self._classes: set[tuple[str, str]] = set()
         for name in self.scope.declared:
             self._bind(name, self._whole)
         for variable in self.scope.variables:
@@ -87,6 +89,8 @@ class Recorder:
         if not (seen or reads or self._by_value):
             return None
         values = set(map(str, _flat(cells))) - self.scope.texts - {""}
+        stems = {os.path.splitext(value)[0] for value in values if is_file_name(value)}
+        values |= {*stems, *map(os.path.basename, stems)} - {""}  # As for a picture's caption.
         self._sort_out({seen.pop() for _ in range(len(seen))} - reads.keys(), values)
         for name in {*reads}.union(*(self._by_value.get(value, ()) for value in values)):
             before, reads[name], path = (
@@ -108,9 +112,9 @@ class Recorder:
             for module in self.scope.project.namespaces():
                 if module["__name__"] != "__main__" and (path := module.get("__file__")):
                     self._bind(self.scope.name_of(str(path)), self._whole)
-        for name in self._opened & self._first.keys():
-            if name not in self._writes and self._digest(name) == CHANGED:
-                self._writes.add(self.scope.path_of(name))
+        for name in self._opened & (self._whole | self._named):
+            if name not in self._writes:
+                self._digest(name)
         if (began := time.monotonic()) >= self._next_check:
             opened = (
                 n for n in self._whole.copy() if n[:5] == "file:" and ("*" in n or DATABASE(n))
@@ -144,9 +148,11 @@ class Recorder:
                     self._bind("file:<project>/.env", self._whole)
         elif action == "unpickled":
             self._bind_class(*subject.split(":", 1))
-        elif action == "opened":
+        elif action == "missing" and not (project.owns(module) and self._may_be_read(subject)):
+            return
+        elif action in ("opened", "missing"):
             self._opened.add(self.scope.name_of(subject))
-            self.observe("read", subject, module, None)
+            self.observe("read", subject, module, seen)
         elif action == "read" and (name := self.scope.name_of(subject)) in self._whole:
             if name not in self._writes:
                 self._digest(name)
@@ -162,6 +168,9 @@ class Recorder:
                 if SETTINGS(path) and name not in self._first:
                     self._follow(path)
                 self._bind(name, seen)
+
+    def _may_be_read(self, path: str) -> bool:
+        return not (os.path.lexists(path) or os.path.normpath(path) in self.scope.mentions.flags)
 
     def _bind_class(self, module: str, name: str) -> None:
         """A pickle holds an object's state, but the code of its class stays in the project."""
@@ -231,6 +240,8 @@ class Recorder:
     def _digest(self, name: str) -> str:
         if self._first.setdefault(name, now := self._digests.of(name)) != now:
             self._first[name] = CHANGED
+            if name in self._opened:
+                self._writes.add(self.scope.path_of(name))
         return self._first[name]
 
 

@@ -5,17 +5,18 @@ which does not run the script, would lack it.
 """
 
 import ast
-import functools
 import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
+from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from prefect_chunks.engine.fingerprint import syntax
+from prefect_chunks.engine.fingerprint import options, syntax
 from prefect_chunks.engine.fingerprint.origins import Place
-from prefect_chunks.engine.fingerprint.values import look_up
+from prefect_chunks.engine.fingerprint.values import attributes, is_plain, look_up
 
 VALUE = "_value"
 _SETTER = r"set_?\w+|(?:add|register|use|enable|disable)_\w+|configure|use|field_size_limit"
@@ -25,8 +26,8 @@ _SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?= *=[^=]))").finda
 # These only report, or share out the machine. A seed would give every worker the same numbers.
 _OF_PROCESS = re.compile(r"(?i)thread|verbos|log|debug|warn|progress|set_device|_seed$").search
 _RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
-_PACES = re.compile("timeout|retries|cpu_count").search
-_CACHED = type(functools.cache(int))
+_PACES = re.compile("timeout|retries|cpu_count|grad_enabled").search
+_CACHED = type(cache(int))
 Names = Mapping[str, Any]
 _Call = tuple[ast.Call, ast.stmt]
 """A call, and the same with the conditions and assignments that lead up to it."""
@@ -40,7 +41,7 @@ class Setting(NamedTuple):
     imported: str
     """The statement that imports the subject's first name."""
     statement: ast.stmt
-    """The call, or an assignment of `VALUE`, which is what the subject holds now."""
+    """The script's own call, or one that gives the subject `VALUE`, which is what it holds now."""
     variables: dict[str, Any]
 
     @property
@@ -55,14 +56,21 @@ class Setting(NamedTuple):
 def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -> list[Setting]:
     """The latest settings of these packages, other than in `skipped` nodes."""
     found: dict[tuple[str, str], Setting] = {}
-    subjects = {id(place.module): _subjects(place.module, packages) for place in places}
+    subjects: dict[int, dict[str, str]] = {}
+    for place in places:
+        subjects.setdefault(id(place.module), {}).update(_subjects(place, packages))
     for place in (
         p for p in places if subjects[id(p.module)] or (p.frame and any(subjects.values()))
     ):
         own = subjects[id(place.module)]
-        for target in filter(own.__contains__, map(ast.unparse, _targets(place, skipped))):
+        targets = (t for node in _run_nodes(place, skipped) for t in getattr(node, "targets", ()))
+        for target in filter(own.__contains__, map(ast.unparse, targets)):
             with suppress(Exception):  # It has not been assigned yet, and has no default.
-                found[place.name, target] = _assignment(target, place, own[target], {})
+                value = eval(target, place.visible)
+                assignment = ast.parse(f"{target} = {VALUE}").body[0]
+                found[place.name, target] = Setting(
+                    target, place.name, own[target], assignment, {VALUE: value}
+                )
         for (call, statement), names, imports in _calls_made(place, subjects):
             if imported := imports.get(subject := ast.unparse(call.func)):
                 read = _loaded(statement) & names.keys() - {subject.partition(".")[0]}
@@ -74,49 +82,68 @@ def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -
     return list(found.values())
 
 
-def of_cached(places: list[Place], functions: Iterable[Any], skipped: Any) -> list[Setting]:
-    """Assignments to the object that a cached function returns, as in `get_settings().model = ...`."""
-    found, filled = {}, dict[int, Any]()
-    for function in (f for f in functions if type(f) is _CACHED and f.cache_info().currsize):
-        if not inspect.signature(function).parameters:  # So this call only returns that object.
-            filled |= {id(function): function, id(function()): function}
-    for place in places if filled else ():
-        names = place.visible
-        for start in _targets(place, skipped):
-            text = ast.unparse(start)
-            while isinstance(start, ast.Attribute | ast.Subscript) and (start := start.value):
-                held = look_up(syntax.chain_of(getattr(start, "func", start)), names)
-                if held is not None and (cached := filled.get(id(held))):
-                    subject = f"{cached.__name__}(){text.removeprefix(ast.unparse(start))}"
-                    with suppress(Exception):
-                        found[subject] = _assignment(subject, place, "", {cached.__name__: cached})
-    return list(found.values())
+def of_options(packages: Collection[str]) -> list[Setting]:
+    found = options.changed_options(packages)
+    return [
+        _made(f"the option {n} of {p}", partial(options.set_option, p, n), v) for p, n, v in found
+    ]
 
 
-def _targets(place: Place, skipped: Any) -> Iterator[ast.expr]:
-    for node in (node for tree in place.trees() for node in ast.walk(tree)):
-        if isinstance(node, ast.Assign) and node not in skipped and node.lineno <= place.last_line:
-            yield from node.targets
+def of_cached(
+    places: list[Place], functions: Iterable[Any], skipped: Any, is_record: Callable[[Any], bool]
+) -> list[Setting]:
+    """The objects of cached functions such as `get_settings()` that the script calls, and so may edit."""
+    filled = {f.__name__: f for f in functions if type(f) is _CACHED and f.cache_info().currsize}
+    called = {
+        syntax.name_of(node)
+        for place in (places if filled else ())
+        if any(name in text for text in syntax.texts_of(place.module) for name in filled)
+        for node in _run_nodes(place, skipped)
+        if isinstance(node, ast.Call)
+    }
+    found = []
+    for name in sorted(called & filled.keys()):
+        if not inspect.signature(filled[name]).parameters:  # So this call only returns that object.
+            held: Any = filled[name]()
+            parts = held if type(held) is dict else attributes(held) if is_record(held) else {}
+            own = {
+                k: v
+                for k, v in parts.items()
+                if is_plain(v) or is_record(v) or isinstance(v, PurePath)
+            }
+            found += [_made(f"{name}()", partial(_restore, filled[name]), own)] if own else []
+    return found
 
 
-def _assignment(subject: str, place: Place, imported: str, given: dict[str, Any]) -> Setting:
-    variables = given | {VALUE: eval(subject, place.visible | given)}
-    statement = ast.parse(f"{subject} = {VALUE}").body[0]
-    return Setting(subject, place.name, imported, statement, variables)
+def _restore(cached: Callable[[], Any], parts: Mapping[str, Any]) -> None:
+    for name, value in parts.items():
+        (dict.__setitem__ if type(cached()) is dict else object.__setattr__)(cached(), name, value)
 
 
-def _subjects(module: Names, packages: Collection[str]) -> dict[str, str]:
+def _made(subject: str, apply: Callable[[Any], None], value: Any) -> Setting:
+    statement = ast.parse(f"apply({VALUE})").body[0]
+    return Setting(subject, "", "", statement, {"apply": apply, VALUE: value})
+
+
+def _run_nodes(place: Place, skipped: Any) -> Iterator[ast.AST]:
+    """Those that may have run by now."""
+    nodes = (node for tree in place.trees() for node in ast.walk(tree) if node not in skipped)
+    return (node for node in nodes if getattr(node, "lineno", 0) <= place.last_line)
+
+
+def _subjects(place: Place, packages: Collection[str]) -> dict[str, str]:
     """What a module's text seems to set in these packages, with its import. Few need parsing."""
-    texts = syntax.texts_of(module)
+    texts, names = syntax.texts_of(place.module), place.visible
     spelled = {s.replace('"', "'") for text in texts for s in _SUBJECTS(text) if not _OF_PROCESS(s)}
-    roots = {s: root for s in spelled if (root := re.split(r"\W", s)[0]) in module}
+    roots = {s: root for s in spelled if (root := re.split(r"\W", s)[0]) in names}
     imports = {
-        name: ast.unparse(statement)
+        name: (package, ast.unparse(statement))
         for text in (texts if roots else ())
         for name, package, statement in _imports(syntax.parse(text))
         if package in packages and package not in _RUN_THE_PROCESS
     }
-    return {subject: imports[root] for subject, root in roots.items() if root in imports}
+    found = ((subject, *imports[root]) for subject, root in roots.items() if root in imports)
+    return {s: statement for s, package, statement in found if not options.is_covered(package, s)}
 
 
 def _imports(tree: ast.AST) -> Iterator[tuple[str, str, ast.stmt]]:
@@ -147,14 +174,17 @@ def _calls_made(place: Place, subjects: Mapping[int, Any]) -> Iterator[tuple[_Ca
 
 def _inlined(function: Any, outer: _Call, names: Names) -> Iterator[tuple[_Call, Names]]:
     """The calls in a function, each after the assignments that it needs, as if typed at `outer`."""
-    options = {str(keyword.arg): keyword.value for keyword in outer[0].keywords}
-    bound = inspect.signature(function).bind(*outer[0].args, **options)
-    starts = [ast.parse(f"{k} = {ast.unparse(v)}").body[0] for k, v in bound.arguments.items()]
-    defaults = {
-        k: v.default for k, v in bound.signature.parameters.items() if k not in bound.arguments
-    }
+    keywords = {str(keyword.arg): keyword.value for keyword in outer[0].keywords}
+    bound = inspect.signature(function).bind(*outer[0].args, **keywords)
+    given, starts = {k: v.default for k, v in bound.signature.parameters.items()}, []
+    for name, node in bound.arguments.items():
+        if isinstance(node, ast.Name) and node.id in names:  # So only what is read of it counts.
+            given[name] = names[node.id]
+        else:
+            del given[name]
+            starts.append(ast.parse(f"{name} = {ast.unparse(node)}").body[0])
     names, source = (
-        {**names, **function.__globals__, **defaults},
+        {**names, **function.__globals__, **given},
         syntax.find_source(function.__code__),
     )
     body = source.body if isinstance(source, ast.FunctionDef) else []
@@ -183,6 +213,17 @@ def _calls(body: Any, names: Names) -> Iterator[_Call]:
                     yield from ((c, ast.If(holds, [s], [])) for c, s in _calls(branch, names))
             case ast.With(_, inner) | ast.Try(inner):
                 yield from _calls(inner, names)
+            case ast.For(target, items, inner):
+                yield from (
+                    (c, ast.For(target, items, [s], [], lineno=0)) for c, s in _calls(inner, names)
+                )
+        match node:
+            case ast.If(
+                test, [*_, ast.Return() | ast.Continue()], []
+            ):  # The rest may not have run.
+                rest = _calls(body[body.index(node) + 1 :], names)
+                yield from ((c, ast.If(ast.UnaryOp(ast.Not(), test), [s], [])) for c, s in rest)
+                return
 
 
 def _loaded(tree: ast.AST) -> set[str]:
@@ -191,9 +232,9 @@ def _loaded(tree: ast.AST) -> set[str]:
 
 def _key(call: ast.Call) -> str:
     """A call without its last argument, so that a notebook's later cell replaces an earlier one."""
-    options = [keyword.arg for keyword in call.keywords]
-    given = call.args if options else call.args[:-1]
+    keywords = [keyword.arg for keyword in call.keywords]
+    given = call.args if keywords else call.args[:-1]
     is_added = re.match("add|register|append|extend|update", syntax.name_of(call))
     return (
-        ast.dump(call) if is_added else str([ast.dump(call.func), *map(ast.dump, given), options])
+        ast.dump(call) if is_added else str([ast.dump(call.func), *map(ast.dump, given), keywords])
     )

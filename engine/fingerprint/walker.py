@@ -18,7 +18,13 @@ from prefect_chunks.engine.fingerprint import schemas, syntax
 from prefect_chunks.engine.fingerprint.mentions import Mentions
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
-from prefect_chunks.engine.fingerprint.settings import VALUE, Setting, of_cached, of_libraries
+from prefect_chunks.engine.fingerprint.settings import (
+    VALUE,
+    Setting,
+    of_cached,
+    of_libraries,
+    of_options,
+)
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
 from prefect_chunks.engine.fingerprint.syntax import Chain
 from prefect_chunks.engine.fingerprint.values import (
@@ -55,6 +61,8 @@ class Walker(ValueHasher):
         self.needed: dict[tuple[str, str], Any] = {}
         """By module and name, what is looked up by name, which no pickle has."""
         self.settings: list[Setting] = []
+        self.options: list[Setting] = []
+        """Those of the settings that even a thread of this process may lack."""
         self.mentions = Mentions()
         self.code_labels: set[str] = set()
         self.reached: list[syntax.Function] = []
@@ -272,13 +280,16 @@ class Walker(ValueHasher):
         own = {node for function in self.reached for node in ast.walk(function)}
         every, caches = places(self.project), [look() for look in self.caches.values()]
         self.settings = of_libraries(every, {*self.packages, "builtins"}, own)
-        self.settings += of_cached(every, caches, own)
+        self.options = of_options(self.packages)
+        self.settings += [*self.options, *of_cached(every, caches, own, self.is_record)]
         for setting in (setting for setting in self.settings if setting.counts):
             self._part(id(setting), setting.subject, None, partial(self._setting, setting))
 
     def _setting(self, setting: Setting) -> Any:
         statement, variables = setting.statement, setting.variables
-        if isinstance(statement, ast.Assign):
+        if type(variables.get(VALUE)) is dict and setting.subject.endswith("()"):
+            return self.members({str(k): v for k, v in variables[VALUE].items()})
+        if VALUE in variables:
             return self.value(variables[VALUE], re.findall(r"\w+", setting.subject)[-1])
         self._scan(statement, variables)
         chains = list(syntax.chains(statement, with_keys=True))

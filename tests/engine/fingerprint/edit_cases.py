@@ -561,9 +561,37 @@ class f:
         (T / 'p.txt').write_text('«1¦2»')
         def f(row): return (T / 'p.txt').read_text()
         """,
+    "a file that an entry names and that appears": {
+        "job.py": """
+        CONFIG = {'stop': 'stop.txt'}
+        def f(row): return os.path.exists(CONFIG['stop'])
+        """,
+        "«other¦stop».txt": "a",
+    },
+    "a row's file in a folder that appears": {
+        "job.py": """
+        def f(row): return (Path('overrides') / f"{row['index']}.txt").exists()
+        """,
+        "«other¦overrides»/0.txt": "a",
+    },
+    "a file that appears earlier in a search path": {
+        "job.py": """
+        def f(row):
+            return [os.path.isfile(os.path.join(d, 'prompt' + '.txt')) for d in ('local', 'defaults')]
+        """,
+        "«other¦local»/prompt.txt": "a",
+    },
 }
 
 LEAVES_ROWS = {
+    "a file that a program makes unless it is there": """
+        def f(row):
+            made = Path('made') / f"{row['index']}.wav"
+            made.parent.mkdir(exist_ok=True)
+            if not made.exists():
+                subprocess.run(['cp', sys.executable, str(made)])
+            return 1
+        """,
     "entries that the step does not read": """
         CFG = {'m': 'a', 'out': '«a¦b»', 't': time.time()}
         def f(row): return CFG.get('m', 'x')
@@ -938,6 +966,16 @@ def f(row): return T("x")["input_ids"]
 if TRIAL: T(["x"], padding=True, truncation=True, max_length=3)
 """
 MODELS_CHANGE_ROWS = {
+    "torch's default type": """
+        import torch
+        torch.set_default_dtype(torch.float«32¦64»)
+        def f(row): return (torch.ones(1) / 3).item()
+        """,
+    "an autocast around the job": """
+        import torch
+        torch.autocast('cpu', torch.bfloat16, enabled=«False¦True»).__enter__()
+        def f(row): return (torch.ones(1, 1) / 3 @ torch.ones(1, 1)).item()
+        """,
     "weights that the class loads": MODEL + "build(«1¦2»).save_pretrained('encoder')" + LOADED,
     "weights in memory": MODEL + "M = build(«1¦2»)\ndef f(row): return embed(M)",
     "weights in a module with a lock": """
@@ -956,6 +994,12 @@ MODELS_CHANGE_ROWS = {
     "a tokenizer's vocabulary": FAST.replace("?", "2"),
 }
 MODELS_LEAVE_ROWS = {
+    "gradients that the script turned off": """
+        import torch
+        torch.set_grad_enabled(False)
+        def f(row):
+            return (torch.ones(1, requires_grad=True) * 2).numpy().tolist()
+        """,
     "weights that were saved again": MODEL + "build(1).save_pretrained('encoder')" + LOADED,
     "a model that was tried": MODEL + "M = build(1)\ndef f(row): return embed(M)\nif TRIAL: f({})",
     "a tokenizer that was tried": FAST.replace("?", "1"),

@@ -249,8 +249,87 @@ CHANGES_ROWS = {
         """,
         "d/p.txt": "«1¦2»",
     },
+    "a setting after an early return": """
+        import mimetypes
+        def f(row): return mimetypes.guess_type('a.zz')
+        def setup(on):
+            if not on:
+                return
+            mimetypes.add_type('a/x', '.zz')
+        setup(«True¦False»)
+        """,
+    "a setting in a loop": """
+        import mimetypes
+        def f(row): return mimetypes.guess_type('a.zz')
+        for kind, end in {'«a¦b»/x': '.zz'}.items():
+            mimetypes.add_type(kind, end)
+        """,
+    "an option that a method sets": """
+        import pandas as pd
+        def f(row): return pd.Series([1 / 7]).to_string()
+        class Pipeline:
+            def __init__(self): pd.set_option('display.precision', «2¦3»)
+        Pipeline()
+        """,
+    "an option that is reset": """
+        import pandas as pd
+        def f(row): return pd.Series([1 / 7]).to_string()
+        pd.set_option('display.precision', 2)
+        if TRIAL: pd.reset_option('display.precision')
+        """,
+    "an option that is a function": """
+        import pandas as pd
+        def f(row): return pd.Series([1 / 7]).to_string()
+        pd.options.display.float_format = '{:.«2¦3»f}'.format
+        """,
+    "an option that is set through a variable": """
+        from decimal import Decimal, getcontext
+        context = getcontext()
+        context.prec = «4¦5»
+        def f(row): return Decimal(1) / 7
+        """,
+    "a cached object that a helper edits": """
+        class Settings: scale = 1
+        @functools.cache
+        def get_settings(): return Settings()
+        def f(row): return get_settings().scale
+        def override(settings, scale): settings.scale = scale
+        override(get_settings(), «5¦6»)
+        """,
+    "a cached dict that is updated": """
+        @functools.cache
+        def config(): return {'scale': 1}
+        config().update(scale=«5¦6»)
+        def f(row): return config()['scale']
+        """,
+    "an option that a library keeps by thread": """
+        import sklearn
+        from sklearn.preprocessing import StandardScaler
+        sklearn.set_config(transform_output='«default¦pandas»')
+        def f(row):
+            return type(StandardScaler().fit_transform([[1], [2]])).__name__
+        """,
+    "NumPy's way with errors": """
+        import numpy as np
+        np.seterr(divide='«ignore¦raise»')
+        def f(row): return np.geterr()
+        """,
 }
 LEAVES_ROWS = {
+    "the rest of what a setup function is given": """
+        import mimetypes
+        def f(row): return mimetypes.guess_type('a.zz')
+        def setup(config): mimetypes.add_type(config['kind'], '.zz')
+        CONFIG = {'kind': 'a/x', 'started': time.time()}
+        setup(CONFIG)
+        """,
+    "a cached object that a trial has made": """
+        class Settings: scale = 1
+        @functools.cache
+        def get_settings(): return Settings()
+        def f(row): return get_settings().scale
+        if TRIAL: f({'index': 0})
+        """,
     "an option of a library that the step does not use": """
         import pandas as pd
         pd.set_option('display.width', «80¦90»)

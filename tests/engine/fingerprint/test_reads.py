@@ -467,3 +467,33 @@ def test_a_file_counts_in_a_temporary_current_folder_away_from_the_code(tmp_path
     for text in ("first", "second"):
         (tmp_path / "prompt.txt").write_text(text)
         assert outcome([{"id": 0}], shout) == (1, [text])
+
+
+@WORKERS
+def test_a_rows_file_that_is_opened_for_update_counts_unless_the_step_changes_it(load, workers):
+    f = load(
+        "def f(row):\n with open(row['path'], 'r+') as file:\n  value = int(file.read().split()[1])\n"
+        "  if row['id'] == 0: file.write(' seen')\n return {'v': value}"
+    )
+    rows = [{"id": n, "path": f"tables/{n}.csv"} for n in range(3)]
+    for n in range(3):
+        table(n, 1)
+    assert [outcome(rows, f, workers=workers) for _ in range(2)] == [(3, [1] * 3), (0, [1] * 3)]
+    table(2, 5)
+    assert outcome(rows, f, workers=workers) == (1, [1, 1, 5])
+
+
+@WORKERS
+def test_a_caption_that_appears_beside_one_rows_file_costs_one_call(load, workers):
+    f = load(
+        "def f(row):\n caption = Path(row['path']).with_suffix('.txt')\n"
+        " return {'v': int(caption.read_text()) if caption.exists() else 0}"
+    )
+    rows = [{"path": f"tables/{n}.csv"} for n in range(3)]
+    for n in range(3):
+        table(n, 1)
+    assert [outcome(rows, f, workers=workers) for _ in range(2)] == [(3, [0] * 3), (0, [0] * 3)]
+    for value in (7, 8):
+        with open("tables/1.txt", "w") as file:
+            file.write(str(value))
+        assert outcome(rows, f, workers=workers) == (1, [0, value, 0])
