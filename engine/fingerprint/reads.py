@@ -19,6 +19,9 @@ from prefect_chunks.engine.fingerprint.writes import Writes
 
 Reads = dict[str, str]
 CHANGED = "changed during the run"
+_MOST_MISSING = (
+    200  # Past this many files, one that is missing stands for all of its kind in its folder.
+)
 _OF_MACHINE = re.compile(r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS)")
 _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
 
@@ -112,10 +115,10 @@ class Recorder:
             for module in self.scope.project.namespaces():
                 if module["__name__"] != "__main__" and (path := module.get("__file__")):
                     self._bind(self.scope.name_of(str(path)), self._whole)
-        for name in self._opened & (self._whole | self._named):
-            if name not in self._writes:
-                self._digest(name)
         if (began := time.monotonic()) >= self._next_check:
+            for name in self._opened & (self._whole | self._named):
+                if name not in self._writes:
+                    self._digest(name)
             opened = (
                 n for n in self._whole.copy() if n[:5] == "file:" and ("*" in n or DATABASE(n))
             )
@@ -207,6 +210,14 @@ class Recorder:
         for name in names - self._whole:
             for value in naming[name]:
                 self._by_value.setdefault(value, set()).add(name)
+        for name in names & self._whole & self._opened if len(self._whole) > _MOST_MISSING else ():
+            self._whole.discard(name)
+            pattern = self.scope.name_of(
+                f"{os.path.dirname(name[5:]) or '.'}/*{os.path.splitext(name)[1]}"
+            )
+            if pattern not in self._whole:
+                self._opened.add(pattern)
+                self._bind(pattern, self._whole)
 
     def _check_unseen(self, name: str) -> None:
         """Digest what native code may have read, and tell the step's own write from an edit."""

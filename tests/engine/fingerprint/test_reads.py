@@ -20,6 +20,7 @@ from prefect_chunks import ChunksError, map_direct, plan, step
 from prefect_chunks.engine.fingerprint import digests
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.storage.folder import open_folder
+from prefect_chunks.storage.versions import read_manifest
 
 HEAD = """
 import functools, io, os, socket, sqlite3, subprocess, time, PIL.Image, pyarrow.csv
@@ -497,3 +498,21 @@ def test_a_caption_that_appears_beside_one_rows_file_costs_one_call(load, worker
         with open("tables/1.txt", "w") as file:
             file.write(str(value))
         assert outcome(rows, f, workers=workers) == (1, [0, value, 0])
+
+
+@WORKERS
+@pytest.mark.parametrize("fills", [False, True], ids=["only read", "filled by the step"])
+def test_many_missing_files_that_no_row_names_count_as_their_folder(load, fills, workers):
+    f = load(
+        "def f(row):\n known = Path('known', '%x.txt' % (row['index'] * 7919 + 10**6))\n"
+        " value = int(known.read_text()) if known.exists() else 0\n"
+        + " known.write_text('0')\n" * fills
+        + " return {'v': value}"
+    )
+    os.mkdir("known")
+    assert [outcome(range(600), f, workers=workers)[0] for _ in range(2)] == [600, 0]
+    assert max(len(section.reads) for section in read_manifest(open_folder("out")).sections) < 250
+    if not fills:
+        with open(f"known/{599 * 7919 + 10**6:x}.txt", "w") as file:
+            file.write("5")
+        assert outcome(range(600), f, workers=workers)[1] == [0] * 599 + [5]
