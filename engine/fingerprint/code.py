@@ -4,6 +4,7 @@ The hash is made of labelled parts, so that a run can say what changed. In doubt
 because reusing a stale row is worse than computing a row again.
 """
 
+import ast
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,6 +70,11 @@ def walk(
     for name, value in sorted(arguments.items()):
         found.parts[f"fn_kwargs[{name!r}]"] = digest(name, found.value(value, name))
     found.finish()
+    # A field such as `output_dir` comes along in a config. It names no input unless the code uses it.
+    spelled = (
+        str([*map(ast.dump, found.reached), *found.unseen, *arguments]) if found.outputs else ""
+    )
+    found.texts.update(*(texts for name, texts in found.outputs.items() if name in spelled))
     if state is None:  # Which variables are the step's own is known once all its code is found.
         roots = {code.co_name.replace("<lambda>", "") for code in _codes(functions) if code}
         found.state = state = State(found.project, found.reached, roots, found.unseen)

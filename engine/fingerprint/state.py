@@ -15,7 +15,7 @@ from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_node
 _CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
-_HARMLESS = f"{_CLOCKS}|{_REPORTS}|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
+_HARMLESS = f"{_CLOCKS}|{_REPORTS}|getLogger|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
 _LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
 _EMPTY = f"{_CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(

@@ -8,14 +8,18 @@ import copyreg
 import dataclasses
 import inspect
 import json
+import os
 import re
 import sys
+import tempfile
 import types
 import typing
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
+from pathlib import PurePath
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
@@ -38,6 +42,10 @@ _PASSING = re.compile(
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
 # Objects whose content cannot be told from their state, so that the statements that filled them count.
 _FILLED = ("queue.Queue", "_thread._local", "weakref.WeakValueDictionary")
+_OF_OUTPUT = re.compile(
+    r"(?i)(^|_)(out(put)?|result|save|log(ging)?|run|work|exp\w*|dest\w*|cache|te?mp)s?(_|dir|$)"
+).search
+_MADE_UP = re.compile(r"(tmp|\w*[_-])[a-z0-9_]{8}").fullmatch  # A name from `mkdtemp`.
 _READERS = ("_io.TextIOWrapper", "_io.BufferedReader")
 _GIVEN = ("functions", "kwargs", "fn_kwargs", "output", "url")
 # Wrappers and simple objects, with the attributes that make them up.
@@ -66,6 +74,8 @@ class ValueHasher(ABC):
         self.project, self.secrets, self.packages = project, set[str](), set[str]()
         self.texts: set[str] = set()
         """The short texts and whole numbers that were met, which may name files."""
+        self.outputs: dict[str, set[str]] = defaultdict(set)
+        """Those that were met under a name such as `output_dir`, by that name."""
         self.holders: list[Any] = []
         """The objects that lead to the one that is being hashed, outermost first."""
         self._seen: dict[int, tuple[Any, str]] = {}
@@ -86,6 +96,8 @@ class ValueHasher(ABC):
     def value(self, value: Any, name: object = "", may_be_path: bool = True) -> str:
         value = str(value) if is_a(value, "pathlib.PurePath") else value
         kind = type(value)
+        if is_scratch(value):
+            return "scratch"
         if redact.is_surely_secret(name, value) or (kind is str and value in self._hidden):
             self.secrets.update(redact.secrets_in(value, "secret"))
             return redact.MASK
@@ -93,7 +105,8 @@ class ValueHasher(ABC):
             self.secrets.update(redact.secrets_in(value))
             value = redact.without_secrets(value)
         if may_be_path and ((kind is str and len(value) < 1024) or (kind is int and value < 1e9)):
-            self.texts.add(str(value))
+            is_output = type(name) is str and _OF_OUTPUT(name)
+            (self.outputs[str(name)] if is_output else self.texts).add(str(value))
         if kind in SCALARS:
             value = self.project.portable(value) if kind is str else value
             return checksum(value) if kind is bytes else hex(value) if kind is int else ascii(value)
@@ -206,6 +219,16 @@ def attributes(value: Any) -> dict[str, Any]:
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
     return {k: v for k, v in found.items() if "cached_" not in type(members.get(k)).__name__}
+
+
+def is_scratch(value: Any) -> bool:
+    """Whether it is a new temporary folder in which the script has put nothing for the step."""
+    if not isinstance(value, str | PurePath | tempfile.TemporaryDirectory):
+        return False
+    path = value.name if isinstance(value, tempfile.TemporaryDirectory) else str(value)
+    folder, _, name = path.rpartition("/")
+    is_new = folder == tempfile.gettempdir() and _MADE_UP(name)
+    return bool(is_new and os.path.isdir(path) and not os.listdir(path))
 
 
 def is_lazy_import(value: Any) -> bool:

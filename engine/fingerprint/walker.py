@@ -31,8 +31,8 @@ from prefect_chunks.engine.fingerprint.values import (
     CODE,
     ValueHasher,
     attributes,
-    is_a,
     is_plain,
+    is_scratch,
     look_up,
     resolved,
 )
@@ -264,9 +264,7 @@ class Walker(ValueHasher):
                 break
             name, may_be_path, expression = entry[1:], True, syntax.entry(expression, entry[1:])
             value, label = value[name], f"{label}[{name!r}]"
-        if _is_scratch(expression, value):
-            return label, lambda: "scratch"
-        if is_varying(expression):
+        if is_varying(expression) and not is_scratch(value):
             self.warnings.add(VARIES.format(label))
         return label, partial(self.value, value, name, may_be_path)
 
@@ -326,14 +324,6 @@ def _queried(words: set[str], names: Names) -> set[str]:
     """The variables that a query reads by itself: any after pandas' `@`, and any table."""
     tables = {w for w in words & names.keys() if hasattr(type(names[w]), "shape")}
     return tables | {word[1:] for word in words if word[0] == "@"} & names.keys()
-
-
-def _is_scratch(expression: ast.expr, value: Any) -> bool:
-    """Whether it is a new temporary folder in which the script has put nothing for the step."""
-    if not re.search("mkdtemp|TemporaryDirectory", ast.unparse(expression)):
-        return False
-    path = value.name if is_a(value, "tempfile.TemporaryDirectory") else str(value)
-    return os.path.isdir(path) and not os.listdir(path)
 
 
 def _home(code: Any) -> str:

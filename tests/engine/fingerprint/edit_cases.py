@@ -53,6 +53,13 @@ LIBRARY = {
 ORIGIN = "site-packages/sdk-1.0.dist-info/direct_url.json"
 
 CHANGES_ROWS = {
+    "a native read in a config's output folder": {
+        "job.py": """
+            import pyarrow.dataset
+            def read(row, config): return pyarrow.dataset.dataset(config["output_dir"], format="csv").head(1)
+            f = functools.partial(read, config={"output_dir": "results"})""",
+        "results/rates.csv": RATES,
+    },
     "a column of an ORM's model": "COLUMN = '«a¦b»'" + ORM,
     "a prompt under a folder constant": {
         "job.py": "PROMPTS = HERE / 'prompts'\ndef f(row): return (PROMPTS / 'ask.md').read_text()",
@@ -584,6 +591,21 @@ class f:
 }
 
 LEAVES_ROWS = {
+    "metrics in a config's output folder": {
+        "job.py": """
+            def score(row, config): return config["scale"]
+            f = functools.partial(score, config={"scale": 2, "output_dir": "results"})""",
+        "results/metrics.json": "«1¦2»",
+    },
+    "a temporary folder that is an argument": """
+        import tempfile
+        def work(row, folder): return os.path.isdir(folder)
+        f = functools.partial(work, folder=tempfile.mkdtemp())""",
+    "a start time for a logger that is fetched inline": """
+        START = time.time()
+        def f(row):
+            logging.getLogger("job").info("%f", time.time() - START)
+            return 1""",
     "a file that a program makes unless it is there": """
         def f(row):
             made = Path('made') / f"{row['index']}.wav"
