@@ -113,7 +113,7 @@ class ValueHasher(ABC):
         if id(value) not in self._seen:
             self._seen[id(value)] = value, f"cycle {len(self.holders)}"
             self.holders.append(value)
-            content = self._describe(value) if len(self.holders) < 80 else self.origin(True)
+            content = self._describe(value, name) if len(self.holders) < 80 else self.origin(True)
             self._seen[id(value)] = self.holders.pop(), digest(content)
         return self._seen[id(value)][1]
 
@@ -125,7 +125,7 @@ class ValueHasher(ABC):
         is_own = self.project.owns(type(value).__module__) and not isinstance(value, type)
         return is_own or is_a(value, "argparse.Namespace", "types.SimpleNamespace")
 
-    def _describe(self, value: Any) -> Any:
+    def _describe(self, value: Any, name: object) -> Any:
         kind, names = type(value), _lineage(value)
         if hasattr(kind, "__fingerprint__"):
             return self.value(value.__fingerprint__())
@@ -139,7 +139,7 @@ class ValueHasher(ABC):
             return [kind.__name__, *map(self.value, value)] if items is value else self.items(value)
         if issubclass(kind, CODE):
             return self.code(value)
-        if parts := next((_PARTS[name] for name in names if name in _PARTS), None):
+        if parts := next((_PARTS[own] for own in names if own in _PARTS), None):
             own = [v for k, v in vars(value).items() if k[0] != "_"] if "enum.Enum" in names else []
             return self.value([*(getattr(value, part) for part in parts.split()), *own])
         if typing.get_origin(value):
@@ -147,7 +147,8 @@ class ValueHasher(ABC):
         if is_a(value, "pydantic.FieldInfo", "dataclasses.Field"):  # Their types count elsewhere.
             said = {k: v for k, v in attributes(value).items() if k[0] != "_"}
             said = {k: v for k, v in said.items() if v is not None and v is not dataclasses.MISSING}
-            return self.items({k: said[k] for k in sorted(said.keys() - {"annotation", "type"})})
+            keys = sorted(said.keys() - {"annotation", "type"})
+            return [[ascii(k), self.value(said[k], name if k == "default" else k)] for k in keys]
         if names[0].startswith(OURSELVES):  # Only what the user has put in it counts.
             held = attributes(value) | dict(getattr(value, "given", {}))
             return [self.value(v) for k, v in held.items() if callable(v) or (k in _GIVEN and v)]

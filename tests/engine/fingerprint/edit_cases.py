@@ -591,6 +591,15 @@ class f:
 }
 
 LEAVES_ROWS = {
+    "metrics in the default output folder of settings": {
+        "job.py": """
+            import pydantic_settings
+            class Settings(pydantic_settings.BaseSettings):
+                scale: int = 2
+                output_dir: Path = Path("results")
+            def f(row): return Settings().scale""",
+        "results/metrics.json": "«1¦2»",
+    },
     "metrics in a config's output folder": {
         "job.py": """
             def score(row, config): return config["scale"]
