@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ VALUE = "_value"
 _SETTER = r"set_?\w+|(?:add|register|use|enable|disable)_\w+|configure|use|field_size_limit"
 _CALLED = rf"(?:\w+\.)*(?:{_SETTER})|(?:\w+\.)+(?:add|append|extend|update)"
 _TARGET = r"""\w+(?:\.\w+|\.get\w*\(\)|\[['"][^'"]*['"]\])+"""
-_SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?= *=[^=]))").findall
+_SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?=[^\n=(]*=[^=]))").findall
 # These only report, or share out the machine. A seed would give every worker the same numbers.
 _OF_PROCESS = re.compile(r"(?i)thread|verbos|log|debug|warn|progress|set_device|_seed$").search
 _RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
@@ -63,7 +63,8 @@ def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -
         p for p in places if subjects[id(p.module)] or (p.frame and any(subjects.values()))
     ):
         own = subjects[id(place.module)]
-        targets = (t for node in _run_nodes(place, skipped) for t in getattr(node, "targets", ()))
+        nodes = _run_nodes(place, skipped) if own else ()
+        targets = (node for node in nodes if type(getattr(node, "ctx", None)) is ast.Store)
         for target in filter(own.__contains__, map(ast.unparse, targets)):
             with suppress(Exception):  # It has not been assigned yet, and has no default.
                 value = eval(target, place.visible)
@@ -134,30 +135,39 @@ def _run_nodes(place: Place, skipped: Any) -> Iterator[ast.AST]:
 def _subjects(place: Place, packages: Collection[str]) -> dict[str, str]:
     """What a module's text seems to set in these packages, with its import. Few need parsing."""
     texts, names = syntax.texts_of(place.module), place.visible
-    spelled = {s.replace('"', "'") for text in texts for s in _SUBJECTS(text) if not _OF_PROCESS(s)}
-    roots = {s: root for s in spelled if (root := re.split(r"\W", s)[0]) in names}
+    roots = {s: root for text in texts for s, root in _spelled(text).items() if root in names}
     imports = {
-        name: (package, ast.unparse(statement))
+        name: (package, statement)
         for text in (texts if roots else ())
-        for name, package, statement in _imports(syntax.parse(text))
+        for name, package, statement in _imports(text)
         if package in packages and package not in _RUN_THE_PROCESS
     }
     found = ((subject, *imports[root]) for subject, root in roots.items() if root in imports)
     return {s: statement for s, package, statement in found if not options.is_covered(package, s)}
 
 
-def _imports(tree: ast.AST) -> Iterator[tuple[str, str, ast.stmt]]:
+@lru_cache(maxsize=1024)
+def _spelled(text: str) -> dict[str, str]:
+    """All that a text seems to set, each with its first name."""
+    found = {s.replace('"', "'") for s in _SUBJECTS(text) if not _OF_PROCESS(s)}
+    return {subject: re.split(r"\W", subject)[0] for subject in found}
+
+
+@lru_cache(maxsize=1024)
+def _imports(text: str) -> list[tuple[str, str, str]]:
     """Each name that is imported, its package, and a statement that imports it alone."""
-    for node in ast.walk(tree):
+    found = []
+    for node in ast.walk(syntax.parse(text)):
         match node:
             case ast.Import(aliases):
                 for alias in aliases:
                     package = alias.name.partition(".")[0]
-                    yield alias.asname or package, package, ast.Import([alias])
+                    found.append((alias.asname or package, package, f"import {ast.unparse(alias)}"))
             case ast.ImportFrom(str(module), aliases, 0):
                 for alias in aliases:
-                    alone = ast.ImportFrom(module, [alias], 0)
-                    yield alias.asname or alias.name, module.partition(".")[0], alone
+                    alone = f"from {module} import {ast.unparse(alias)}"
+                    found.append((alias.asname or alias.name, module.partition(".")[0], alone))
+    return found
 
 
 def _calls_made(place: Place, subjects: Mapping[int, Any]) -> Iterator[tuple[_Call, Names, Any]]:
