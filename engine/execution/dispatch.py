@@ -145,9 +145,7 @@ class Dispatcher:
     def _give_up(self, calls: Group, error: BaseException) -> Iterable[Group]:
         """Reject the calls. A batch of independent rows is halved instead, to find the bad row."""
         rows = [row for call in calls for row in call.rows]
-        if not isinstance(
-            error, Exception
-        ):  # Such as sys.exit(), which max_errors does not excuse.
+        if not isinstance(error, Exception):  # max_errors does not excuse sys.exit().
             self._failures.fail(error, calls[0].rows)
         elif len(calls) == 1 or stops_the_run(error):
             self._failures.reject(rows, error)

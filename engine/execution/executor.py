@@ -19,7 +19,7 @@ from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.execution.worker import Worker
 from prefect_chunks.engine.fingerprint.caches import watching
 from prefect_chunks.engine.fingerprint.code import Fingerprint, calling_here
-from prefect_chunks.engine.fingerprint.settings import Setting
+from prefect_chunks.engine.fingerprint.settings import Value
 from prefect_chunks.engine.options import parse_rate
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.definition import Step
@@ -110,9 +110,7 @@ class LocalExecutor:
     ) -> Sequence[Any]:
         every = list(items)
         is_large = self.workers > 1 and parsed > _WORTH_PROCESSES and not self._script_class
-        if (
-            is_large
-        ):  # Also for one item: the chunks will need them, and they take a while to start.
+        if is_large:  # Also for one item: the chunks will need them, and they are slow to start.
             self._pool.resize(environments(self.workers, None))
         if len(every) < 2:
             return list(map(function, every))
@@ -144,7 +142,7 @@ class LocalExecutor:
             try:
                 here.resize([{}])
                 for setting in work.fingerprint.found.options:
-                    here.run(Worker.apply, Setting.repeat, setting)
+                    here.run(Worker.apply, Value.repeat, setting)
                 self._start_step(here, work, 1, step)
                 yield _Dispatch(here, self.shared, step, 1).slots()
             except BaseException:

@@ -21,11 +21,10 @@ from typing import Any
 import cloudpickle
 
 from prefect_chunks.engine.fingerprint.code import Fingerprint, walk
-from prefect_chunks.engine.fingerprint.values import is_lazy_import
+from prefect_chunks.engine.fingerprint.values import CACHED_FUNCTION, is_lazy_import
 from prefect_chunks.engine.steps.definition import Step
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_CACHED_FUNCTION = type(functools.cache(int))
 _REGISTRY = threading.Lock()
 _Way = tuple[Iterable[str], dict[str, str]]
 
@@ -82,11 +81,7 @@ def receive(packed: bytes) -> Any:
             importlib.import_module(module)
         setattr(sys.modules.setdefault(module, type(sys)(module)), name, value)
     calls = (inspect.getattr_static(function, "__call__", None) for function in functions)
-    for value in [
-        *needed.values(),
-        *functions,
-        *calls,
-    ]:  # Their globals are a copy if they were sent.
+    for value in [*needed.values(), *functions, *calls]:  # If sent, they have a copy of globals.
         names = getattr(value, "__globals__", {})
         names.update({k[1]: v for k, v in needed.items() if k[0] == names.get("__name__")})
     found = walk(functions, {}).parts if expected else {}
@@ -145,7 +140,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, ("dataclasses:MISSING",)
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
-        if type(value) is _CACHED_FUNCTION and _under_its_name(value) is not value:
+        if type(value) is CACHED_FUNCTION and _under_its_name(value) is not value:
             return _cached, (value.__wrapped__, value.cache_parameters())  # Not just its name.
         if _is_decorated(value):  # cloudpickle finds a step under its name, and would send a copy.
             return _undecorated, (value.__module__, value.__name__)

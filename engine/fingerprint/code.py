@@ -64,12 +64,14 @@ def walk(
         label += f" ({position + 1})" if label in found.parts else ""
         found.parts[label] = digest(position, found.called(function))
     found.finish()
-    found.find_settings()
-    found.finish()
-    found.code_labels = set(found.parts)
+    of_code = set(found.parts)
     for name, value in sorted(arguments.items()):
         found.parts[f"fn_kwargs[{name!r}]"] = digest(name, found.value(value, name))
     found.finish()
+    of_arguments = found.parts.keys() - of_code
+    found.find_settings()
+    found.finish()
+    found.code_labels = found.parts.keys() - of_arguments
     # A field such as `output_dir` comes along in a config. It names no input unless the code uses it.
     spelled = (
         str([*map(ast.dump, found.reached), *found.unseen, *arguments]) if found.outputs else ""

@@ -14,7 +14,7 @@ from prefect_chunks.storage.redact import is_surely_secret
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
 _PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
-_QUERIED = re.compile(r"@?\w+").findall
+_QUERIES = {"sql", "query", "eval", "execute"}
 _SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 # Any other file that a program is given by its full name is as likely to be read as written.
@@ -39,8 +39,6 @@ class Mentions:
         """The paths of which it asks whether they exist."""
         self.flags: set[str] = set()
         """Those of them that only make a call fail."""
-        self.queried: set[str] = set()
-        """The words by which a query of DuckDB or pandas may name a variable."""
         self.of_setup: set[str] = set()
         """The texts that are only in statements that built an object, and so not used by a call."""
 
@@ -98,8 +96,6 @@ class Mentions:
     def _add_targets(self, call: ast.Call, look_up: LookUp) -> None:
         called = ".".join(chain_of(call.func)) or name_of(call)
         given = [part for node in call.args for part in getattr(node, "elts", [node])]
-        if given and name_of(call) in ("sql", "query", "eval", "execute"):
-            self.queried.update(_QUERIED(_spell(given[0], look_up)))
         modes = {getattr(n, "value", 0) for n in [*given, *(k.value for k in call.keywords)]}
         if re.search("write_(text|bytes)$", called):
             self.targets.setdefault(_spell(getattr(call.func, "value", call), look_up), "python")
@@ -123,6 +119,20 @@ class Mentions:
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
             self.sources.update(_anywhere(text) for text in passed if os.path.splitext(text)[1])
+
+
+def query_words(tree: ast.AST, look_up: LookUp) -> set[str]:
+    """The words by which a query of DuckDB or pandas may name a variable."""
+    nodes, local = list(ast.walk(tree)), dict[Chain, str]()
+
+    def spell(node: ast.AST) -> str:
+        return _spell(node, lambda chain: local.get(chain) or look_up(chain))
+
+    for node in (node for node in nodes if isinstance(node, ast.Assign)):
+        target = chain_of(node.targets[0])
+        local[target] = f"{local.get(target, '')} {spell(node.value)}"
+    calls = (n for n in nodes if isinstance(n, ast.Call) and n.args and name_of(n) in _QUERIES)
+    return {word for call in calls for word in re.findall(r"@?\w+", spell(call.args[0]))}
 
 
 def _anywhere(text: str) -> str:

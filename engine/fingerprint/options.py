@@ -19,8 +19,11 @@ _ON_TORCH = {"transformers", "sentence_transformers", "timm", "diffusers", "torc
 class _Library(NamedTuple):
     get: Callable[[Any], Values]
     set: Callable[[Any, str, Any], Any]
-    defaults: Values = {}  # noqa: RUF012
-    """Of the options that all threads share. A new thread has the defaults of the others."""
+    defaults: Values | None = {}  # noqa: RUF012
+    """Of the options that all threads share. A new thread has the defaults of the others.
+
+    None if `get` gives only those that differ.
+    """
 
 
 def _of_pandas(pandas: Any) -> Values:
@@ -59,7 +62,9 @@ _LIBRARIES = {
         lambda decimal, name, value: setattr(decimal.getcontext(), name, value),
     ),
     "numpy": _Library(lambda numpy: numpy.get_printoptions() | numpy.geterr(), _set_in_numpy),
-    "pandas": _Library(_of_pandas, lambda pandas, name, value: pandas.set_option(name, value)),
+    "pandas": _Library(
+        _of_pandas, lambda pandas, name, value: pandas.set_option(name, value), None
+    ),
     "sklearn": _Library(
         lambda sklearn: sklearn.get_config(),
         lambda sklearn, name, value: sklearn.set_config(**{name: value}),
@@ -80,9 +85,11 @@ def changed_options(packages: Collection[str]) -> Iterator[tuple[str, str, Any]]
     used = {*packages, *(["torch"] if _ON_TORCH.intersection(packages) else [])}
     for package in sorted(used & _LIBRARIES.keys() & sys.modules.keys()):
         library, module = _LIBRARIES[package], sys.modules[package]
-        with ThreadPoolExecutor(1) as thread:
-            fresh = thread.submit(contextvars.Context().run, library.get, module).result()
-        defaults = {} if package == "pandas" else fresh | library.defaults
+        defaults = {}
+        if library.defaults is not None:
+            with ThreadPoolExecutor(1) as thread:
+                fresh = thread.submit(contextvars.Context().run, library.get, module).result()
+            defaults = fresh | library.defaults
         for name, value in library.get(module).items():
             if name not in defaults or str(value) != str(defaults[name]):
                 yield package, name, value

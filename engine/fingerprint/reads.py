@@ -19,9 +19,7 @@ from prefect_chunks.engine.fingerprint.writes import Writes
 
 Reads = dict[str, str]
 CHANGED = "changed during the run"
-_MOST_MISSING = (
-    200  # Past this many files, one that is missing stands for all of its kind in its folder.
-)
+_MOST_MISSING = 200  # Past this many files, a missing one stands for its kind in its folder.
 _OF_MACHINE = re.compile(r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS)")
 _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
 
@@ -56,7 +54,8 @@ class Recorder:
         """The reads that each value has named, which bind any later call with that value too."""
         self._opened: set[str] = set()
         """Files opened for update or found missing: each is a read until it changes, then a write."""
-        self._classes: set[tuple[str, str]] = set()
+        self._classes = set(self.scope.definitions)
+        """The classes and functions, by module and name, whose code counts already."""
         for name in self.scope.declared:
             self._bind(name, self._whole)
         for variable in self.scope.variables:
@@ -96,11 +95,8 @@ class Recorder:
         values |= {*stems, *map(os.path.basename, stems)} - {""}  # As for a picture's caption.
         self._sort_out({seen.pop() for _ in range(len(seen))} - reads.keys(), values)
         for name in {*reads}.union(*(self._by_value.get(value, ()) for value in values)):
-            before, reads[name], path = (
-                reads.get(name),
-                self._digest(name),
-                self.scope.path_of(name),
-            )
+            before, path = reads.get(name), self.scope.path_of(name)
+            reads[name] = self._digest(name)
             if before not in (None, reads[name]):
                 self._writes.consider(path, is_new=before == ABSENT)
             if name in self._writes:
@@ -181,7 +177,7 @@ class Recorder:
             roots, script = self.scope.project.import_roots, vars(sys.modules["__main__"])
             files = [file for root in roots for file in modules.files_of(module, root)]
             files += [script["__file__"]] if module == "__main__" and "__file__" in script else []
-            for file in () if name in self.scope.parts else modules.with_imports(files, roots):
+            for file in modules.with_imports(files, roots):
                 self._bind(self.scope.name_of(file), self._whole)
         self._classes.add((module, name))
 

@@ -3,10 +3,11 @@
 import annotationlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-Names = Mapping[str, Any]
+from prefect_chunks.engine.fingerprint.syntax import Names
+
 # The members of a class that were typed. What libraries generate differs between their releases.
 _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"

@@ -38,12 +38,8 @@ class Scope:
     ) -> None:
         """`ignored` are the absolute paths of the job's source, output and checkpoints."""
         found, self.code_version = fingerprint.found, fingerprint.code_version
-        self.project, self.mentions, self.label = (
-            found.project,
-            found.mentions,
-            next(iter(found.parts), ""),
-        )
-        self.parts = set(found.parts)
+        self.project, self.mentions = found.project, found.mentions
+        self.label, self.definitions = next(iter(found.parts), ""), found.definitions()
         self.ignored, self.began_ns = frozenset(ignored), time.time_ns()
         self.texts = found.texts | self.mentions.texts.keys()
         self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}

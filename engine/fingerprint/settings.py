@@ -9,48 +9,68 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from prefect_chunks.engine.fingerprint import options, syntax
 from prefect_chunks.engine.fingerprint.origins import Place
-from prefect_chunks.engine.fingerprint.values import attributes, is_plain, look_up
+from prefect_chunks.engine.fingerprint.syntax import Names
+from prefect_chunks.engine.fingerprint.values import CACHED_FUNCTION, attributes, is_plain, look_up
 
-VALUE = "_value"
 _SETTER = r"set_?\w+|(?:add|register|use|enable|disable)_\w+|configure|use|field_size_limit"
 _CALLED = rf"(?:\w+\.)*(?:{_SETTER})|(?:\w+\.)+(?:add|append|extend|update)"
 _TARGET = r"""\w+(?:\.\w+|\.get\w*\(\)|\[['"][^'"]*['"]\])+"""
 _SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?=[^\n=(]*=[^=]))").findall
-# These only report, or share out the machine. A seed would give every worker the same numbers.
-_OF_PROCESS = re.compile(r"(?i)thread|verbos|log|debug|warn|progress|set_device|_seed$").search
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+").findall
+# These only report, or share out the machine. `set_seed` would give every worker the same numbers.
+_OF_PROCESS = re.compile(
+    r"\b(\w*threads|\w*threading|num thread|verbos\w+|debug\w*|\w*warnings?|warn|progress\w*"
+    r"|log(ging|ger| ?(level|file|dir|path|format\w*|handler))|set (device|(\w+ )?seed))\b|\blogs?$"
+).search
 _RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
-_PACES = re.compile("timeout|retries|cpu_count|grad_enabled").search
-_CACHED = type(cache(int))
-Names = Mapping[str, Any]
+PACES = re.compile("timeout|retries|cpu_count|grad_enabled").search
+"""Of a setting's subject: workers need it, but it cannot change a row."""
+_REGISTERED = re.compile("(?i)already|duplicate").search
 _Call = tuple[ast.Call, ast.stmt]
 """A call, and the same with the conditions and assignments that lead up to it."""
 
 
-class Setting(NamedTuple):
-    subject: str
-    """What is called or assigned to."""
-    home: str
-    """The module that does so."""
-    imported: str
-    """The statement that imports the subject's first name."""
-    statement: ast.stmt
-    """The script's own call, or one that gives the subject `VALUE`, which is what it holds now."""
-    variables: dict[str, Any]
+class Value(NamedTuple):
+    """An attribute, an option or a cached object, with what it holds now."""
 
-    @property
-    def counts(self) -> bool:
-        return not _PACES(self.subject)
+    subject: str
+    home: str
+    """The module that sets it, if one is known."""
+    assign: Callable[[Any], None]
+    value: Any
+    is_record: bool = False
+    """Whether the value is an object's fields by name."""
 
     def repeat(self) -> None:
-        with suppress(Exception):  # A library may refuse to register a thing a second time.
-            exec(f"{self.imported}\n{ast.unparse(self.statement)}", self.variables)
+        self.assign(self.value)
+
+
+class Statement(NamedTuple):
+    """A call of a setter, as the project spells it."""
+
+    subject: str
+    home: str
+    imported: str
+    """The statement that imports the subject's first name."""
+    tree: ast.stmt
+    variables: dict[str, Any]
+
+    def repeat(self) -> None:
+        try:
+            exec(f"{self.imported}\n{ast.unparse(self.tree)}", self.variables)
+        except Exception as error:
+            if not _REGISTERED(str(error)):  # As by an earlier step in this process.
+                raise RuntimeError(f"{self.subject} fails there with {error!r}") from None
+
+
+Setting = Value | Statement
 
 
 def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -> list[Setting]:
@@ -59,42 +79,41 @@ def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -
     subjects: dict[int, dict[str, str]] = {}
     for place in places:
         subjects.setdefault(id(place.module), {}).update(_subjects(place, packages))
-    for place in (
-        p for p in places if subjects[id(p.module)] or (p.frame and any(subjects.values()))
-    ):
-        own = subjects[id(place.module)]
+    for place in places:
+        if not ((own := subjects[id(place.module)]) or (place.frame and any(subjects.values()))):
+            continue
         nodes = _run_nodes(place, skipped) if own else ()
         targets = (node for node in nodes if type(getattr(node, "ctx", None)) is ast.Store)
         for target in filter(own.__contains__, map(ast.unparse, targets)):
             with suppress(Exception):  # It has not been assigned yet, and has no default.
-                value = eval(target, place.visible)
-                assignment = ast.parse(f"{target} = {VALUE}").body[0]
-                found[place.name, target] = Setting(
-                    target, place.name, own[target], assignment, {VALUE: value}
-                )
-        for (call, statement), names, imports in _calls_made(place, subjects):
+                assign, value = partial(_assign, own[target], target), eval(target, place.visible)
+                found[place.name, target] = Value(target, place.name, assign, value)
+        for (call, tree), names, imports in _calls_made(place, subjects):
             if imported := imports.get(subject := ast.unparse(call.func)):
-                read = _loaded(statement) & names.keys() - {subject.partition(".")[0]}
+                read = _loaded(tree) & names.keys() - {subject.partition(".")[0]}
                 variables = {name: names[name] for name in read}
-                key = _key(call) if isinstance(statement, ast.Expr) else ast.dump(statement)
-                found[place.name, key] = Setting(
-                    subject, place.name, imported, statement, variables
-                )
+                key = _key(call) if isinstance(tree, ast.Expr) else ast.dump(tree)
+                found[place.name, key] = Statement(subject, place.name, imported, tree, variables)
     return list(found.values())
 
 
-def of_options(packages: Collection[str]) -> list[Setting]:
-    found = options.changed_options(packages)
+def _assign(imported: str, target: str, value: Any) -> None:
+    exec(f"{imported}\n{target} = _value", {"_value": value})
+
+
+def of_options(packages: Collection[str]) -> list[Value]:
     return [
-        _made(f"the option {n} of {p}", partial(options.set_option, p, n), v) for p, n, v in found
+        Value(f"the option {name} of {package}", "", partial(options.set_option, package, name), v)
+        for package, name, v in options.changed_options(packages)
     ]
 
 
 def of_cached(
     places: list[Place], functions: Iterable[Any], skipped: Any, is_record: Callable[[Any], bool]
-) -> list[Setting]:
+) -> list[Value]:
     """The objects of cached functions such as `get_settings()` that the script calls, and so may edit."""
-    filled = {f.__name__: f for f in functions if type(f) is _CACHED and f.cache_info().currsize}
+    cached = (function for function in functions if type(function) is CACHED_FUNCTION)
+    filled = {function.__name__: function for function in cached if function.cache_info().currsize}
     called = {
         syntax.name_of(node)
         for place in (places if filled else ())
@@ -112,18 +131,14 @@ def of_cached(
                 for k, v in parts.items()
                 if is_plain(v) or is_record(v) or isinstance(v, PurePath)
             }
-            found += [_made(f"{name}()", partial(_restore, filled[name]), own)] if own else []
+            restore = partial(_restore, filled[name])
+            found += [Value(f"{name}()", "", restore, own, is_record=True)] if own else []
     return found
 
 
 def _restore(cached: Callable[[], Any], parts: Mapping[str, Any]) -> None:
     for name, value in parts.items():
         (dict.__setitem__ if type(cached()) is dict else object.__setattr__)(cached(), name, value)
-
-
-def _made(subject: str, apply: Callable[[Any], None], value: Any) -> Setting:
-    statement = ast.parse(f"apply({VALUE})").body[0]
-    return Setting(subject, "", "", statement, {"apply": apply, VALUE: value})
 
 
 def _run_nodes(place: Place, skipped: Any) -> Iterator[ast.AST]:
@@ -149,8 +164,9 @@ def _subjects(place: Place, packages: Collection[str]) -> dict[str, str]:
 @lru_cache(maxsize=1024)
 def _spelled(text: str) -> dict[str, str]:
     """All that a text seems to set, each with its first name."""
-    found = {s.replace('"', "'") for s in _SUBJECTS(text) if not _OF_PROCESS(s)}
-    return {subject: re.split(r"\W", subject)[0] for subject in found}
+    found = {subject.replace('"', "'") for subject in _SUBJECTS(text)}
+    kept = (subject for subject in found if not _OF_PROCESS(" ".join(_WORDS(subject)).lower()))
+    return {subject: re.split(r"\W", subject)[0] for subject in kept}
 
 
 @lru_cache(maxsize=1024)
@@ -193,10 +209,8 @@ def _inlined(function: Any, outer: _Call, names: Names) -> Iterator[tuple[_Call,
         else:
             del given[name]
             starts.append(ast.parse(f"{name} = {ast.unparse(node)}").body[0])
-    names, source = (
-        {**names, **function.__globals__, **given},
-        syntax.find_source(function.__code__),
-    )
+    names = {**names, **function.__globals__, **given}
+    source = syntax.find_source(function.__code__)
     body = source.body if isinstance(source, ast.FunctionDef) else []
     for call, statement in _calls(body, names):
         needed = [statement]
@@ -221,16 +235,17 @@ def _calls(body: Any, names: Names) -> Iterator[_Call]:
             case ast.If(test, then, other):
                 for holds, branch in ((test, then), (ast.UnaryOp(ast.Not(), test), other)):
                     yield from ((c, ast.If(holds, [s], [])) for c, s in _calls(branch, names))
-            case ast.With(_, inner) | ast.Try(inner):
+            case ast.With(_, inner) | ast.Try(inner, []):
                 yield from _calls(inner, names)
+            case ast.Try(inner):  # The call may have failed here too.
+                excuse = [ast.ExceptHandler(body=[ast.Pass()])]
+                yield from ((c, ast.Try([s], excuse, [], [])) for c, s in _calls(inner, names))
             case ast.For(target, items, inner):
                 yield from (
                     (c, ast.For(target, items, [s], [], lineno=0)) for c, s in _calls(inner, names)
                 )
         match node:
-            case ast.If(
-                test, [*_, ast.Return() | ast.Continue()], []
-            ):  # The rest may not have run.
+            case ast.If(test, [*_, ast.Return() | ast.Continue()], []):  # The rest may be skipped.
                 rest = _calls(body[body.index(node) + 1 :], names)
                 yield from ((c, ast.If(ast.UnaryOp(ast.Not(), test), [s], [])) for c, s in rest)
                 return

@@ -17,6 +17,8 @@ from prefect_chunks.storage.redact import MASK, is_surely_secret, without_secret
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Chain = tuple[str, ...]
 """A name and the attributes that are taken from it at once, as in `config.model.name`."""
+Names = Mapping[str, Any]
+"""Variables or attributes, by name."""
 _LAYOUT = {"ctx", "is_lazy", "kind", "type_comment", "type_params"}
 
 
@@ -27,7 +29,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def texts_of(namespace: Mapping[str, Any]) -> list[str]:
+def texts_of(namespace: Names) -> list[str]:
     """A module's source, or the cells that a notebook has run, in order."""
     linecache.checkcache(filename := namespace.get("__file__") or "")
     return list(namespace.get("_ih") or ["".join(linecache.getlines(filename))])

@@ -18,7 +18,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from pathlib import PurePath
 from typing import Any
 
@@ -28,6 +28,7 @@ from prefect_chunks.storage.checksums import checksum, digest
 
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
 CODE = (types.FunctionType, type, types.ModuleType)
+CACHED_FUNCTION = type(cache(int))
 _CONNECTIONS = "_thread|threading|_?asyncio|socket|ssl|grpc"
 # Objects that coordinate, pace or report, and so cannot shape a row.
 _INERT = re.compile(

@@ -8,25 +8,19 @@ import os
 import re
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from prefect_chunks.engine.fingerprint import schemas, syntax
-from prefect_chunks.engine.fingerprint.mentions import Mentions
+from prefect_chunks.engine.fingerprint import schemas, settings, syntax
+from prefect_chunks.engine.fingerprint.mentions import Mentions, query_words
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
-from prefect_chunks.engine.fingerprint.settings import (
-    VALUE,
-    Setting,
-    of_cached,
-    of_libraries,
-    of_options,
-)
+from prefect_chunks.engine.fingerprint.settings import PACES, Setting, Value
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
-from prefect_chunks.engine.fingerprint.syntax import Chain
+from prefect_chunks.engine.fingerprint.syntax import Chain, Names
 from prefect_chunks.engine.fingerprint.values import (
     CODE,
     ValueHasher,
@@ -38,7 +32,6 @@ from prefect_chunks.engine.fingerprint.values import (
 )
 from prefect_chunks.storage.checksums import digest
 
-Names = Mapping[str, Any]
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _PARSES_ARGUMENTS = re.compile("parse_(known_)?args").match
@@ -61,7 +54,7 @@ class Walker(ValueHasher):
         self.needed: dict[tuple[str, str], Any] = {}
         """By module and name, what is looked up by name, which no pickle has."""
         self.settings: list[Setting] = []
-        self.options: list[Setting] = []
+        self.options: list[Value] = []
         """Those of the settings that even a thread of this process may lack."""
         self.mentions = Mentions()
         self.code_labels: set[str] = set()
@@ -91,6 +84,11 @@ class Walker(ValueHasher):
             if home != "__main__" and home in sys.modules and self.project.owns(home):
                 self.homes[label] = home
         self.holders = []
+
+    def definitions(self) -> set[tuple[str, str]]:
+        """The module and qualified name of each of the project's functions and classes that counts."""
+        found = (key for key in self._references if isinstance(key, FunctionType | type))
+        return {(code.__module__, code.__qualname__) for code in found}
 
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
@@ -167,11 +165,10 @@ class Walker(ValueHasher):
             nodes: Any = [*getattr(source, "decorator_list", []), source.body]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
             chains, calls = [*syntax.chains(body, True)], self._scan(body, visible | closure, code)
-            chains += (
-                in_queries := [(n,) for n in _queried(self.mentions.queried, visible) - local]
-            )
-            self.needed |= {(names["__name__"], n): names[n] for (n,) in in_queries}
-            self.unseen.update(*in_queries)
+            for name in _queried(body, visible | closure) & visible.keys() - local:
+                chains.append((name,))
+                self.needed[names["__name__"], name] = names[name]
+                self.unseen.add(name)
             called = set(calls) - set(Counter(chains) - Counter(calls))
             self.reached.append(source)
         else:
@@ -195,7 +192,7 @@ class Walker(ValueHasher):
 
     def _scan(self, tree: ast.AST, names: Names, code: Any = None) -> list[Chain]:
         """Note what some code mentions, and return the names that it calls."""
-        earlier, self.mentions.queried = set(self.mentions.modules), set()
+        earlier = set(self.mentions.modules)
         parameters = [(n,) for n in code.co_varnames if n not in ("self", "cls")] if code else []
         given = zip(parameters, self.mentions.given.get(code and code.co_name, ()), strict=False)
         self.mentions.add(tree, partial(look_up, names=names), dict(given))
@@ -277,22 +274,22 @@ class Walker(ValueHasher):
         """Count what the project has set in the libraries and cached objects that were found."""
         own = {node for function in self.reached for node in ast.walk(function)}
         every, caches = places(self.project), [look() for look in self.caches.values()]
-        self.settings = of_libraries(every, {*self.packages, "builtins"}, own)
-        self.options = of_options(self.packages)
-        self.settings += [*self.options, *of_cached(every, caches, own, self.is_record)]
-        for setting in (setting for setting in self.settings if setting.counts):
+        self.settings = settings.of_libraries(every, {*self.packages, "builtins"}, own)
+        self.options = settings.of_options(self.packages)
+        self.settings += [*self.options, *settings.of_cached(every, caches, own, self.is_record)]
+        for setting in (setting for setting in self.settings if not PACES(setting.subject)):
             self._part(id(setting), setting.subject, None, partial(self._setting, setting))
 
     def _setting(self, setting: Setting) -> Any:
-        statement, variables = setting.statement, setting.variables
-        if type(variables.get(VALUE)) is dict and setting.subject.endswith("()"):
-            return self.members({str(k): v for k, v in variables[VALUE].items()})
-        if VALUE in variables:
-            return self.value(variables[VALUE], re.findall(r"\w+", setting.subject)[-1])
-        self._scan(statement, variables)
-        chains = list(syntax.chains(statement, with_keys=True))
+        if isinstance(setting, Value) and setting.is_record:
+            return self.members({str(name): value for name, value in setting.value.items()})
+        if isinstance(setting, Value):
+            return self.value(setting.value, re.findall(r"\w+", setting.subject)[-1])
+        tree, variables = setting.tree, setting.variables
+        self._scan(tree, variables)
+        chains = list(syntax.chains(tree, with_keys=True))
         self.unseen.update(*chains)
-        return [syntax.normal(statement), self._read(chains, variables, key=id(variables))]
+        return [syntax.normal(tree), self._read(chains, variables, key=id(variables))]
 
     def _namespace(self, names: Names) -> Any:
         """Count all of a module, because which of its names are used cannot be told."""
@@ -320,8 +317,9 @@ class Walker(ValueHasher):
         return [_PROCESS, os.getpid(), id(value)]
 
 
-def _queried(words: set[str], names: Names) -> set[str]:
+def _queried(tree: ast.AST, names: Names) -> set[str]:
     """The variables that a query reads by itself: any after pandas' `@`, and any table."""
+    words = query_words(tree, partial(look_up, names=names))
     tables = {w for w in words & names.keys() if hasattr(type(names[w]), "shape")}
     return tables | {word[1:] for word in words if word[0] == "@"} & names.keys()
 

@@ -38,9 +38,7 @@ class Writes:
     def add(self, path: str) -> None:
         counts = self._scope.counts_in_folder(path)
         self._paths.update(lineage(path) if counts else [path])
-        if counts and fits(
-            path, self._scope.folders.values()
-        ):  # Other workers will come across it.
+        if counts and fits(path, self._scope.folders.values()):  # Other workers will find it.
             self._digests.note_written(f"file:{path}")
 
     def consider(self, path: str, is_new: bool) -> None:

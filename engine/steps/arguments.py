@@ -40,7 +40,7 @@ class Lazy(dict[str, Any]):
         return super().__iter__()
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        return self[name] if name in self else default
 
     def pop(self, name: str, *default: Any) -> Any:
         self.get(name)

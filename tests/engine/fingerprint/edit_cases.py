@@ -445,6 +445,16 @@ class f:
         """,
         "pk.py": "class M:\n def g(s): return «1¦2»",
     },
+    "a pickled class that is named like one of the step's": {
+        "job.py": """
+        class M: n = 1
+        if not TRIAL:
+            import pk
+            Path('m.pkl').write_bytes(pickle.dumps(pk.M()))
+        def f(row): return pickle.loads(Path('m.pkl').read_bytes()).g() + M.n
+        """,
+        "pk.py": "class M:\n def g(s): return «1¦2»",
+    },
     "the script's class in a pickle": """
         class M:
             def g(s): return «1¦2»

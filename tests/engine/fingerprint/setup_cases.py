@@ -118,6 +118,19 @@ CHANGES_ROWS = {
             def g(s): return «1¦2»
         def f(row): return pd.DataFrame().z.g()
         """,
+    "attributes whose names only hold a word for logging": """
+        import string
+        string.logit_bias = string.catalog = string.log_probs = string.thread_id = «1¦2»
+        string.random_seed = string.catalog
+        def f(row): return string.logit_bias, string.random_seed, string.log_probs, string.thread_id
+        """,
+    "a setter that the script tries in vain": """
+        import mimetypes
+        try: mimetypes.add_type()
+        except TypeError: pass
+        mimetypes.add_type('«a¦b»/x', '.zz')
+        def f(row): return mimetypes.guess_type('a.zz')
+        """,
     "a name in builtins": """
         import builtins
         builtins.TONE = «1¦2»
@@ -345,6 +358,11 @@ LEAVES_ROWS = {
         openai.timeout = «10¦20»
         openai.max_retries = «1¦2»
         def f(row): return openai.base_url
+        """,
+    "a library's logging and threads": """
+        import string
+        string.log = string.LOG_LEVEL = string.numThreads = string.set_verbose = «1¦2»
+        def f(row): return string.digits
         """,
     "a seed that differs each time": """
         import numpy as np
