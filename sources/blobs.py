@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from numbers import Number
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -30,12 +31,11 @@ def _dumped(values: Iterable[Any], make: Any, write: Callable[[bytes], Any]) -> 
 
 def pickled(values: Iterable[Any], make: Any = pickle.Pickler) -> list[bytes]:
     """A blob for each value that a reader made. The user's own need `make` from `pickler_for`."""
-    blobs: list[bytes] = []
     writes: list[bytes] = []
-    for _ in _dumped(values, make, writes.append):
-        blobs.append(b"".join(writes))
-        writes.clear()
-    return blobs
+    ends = [len(writes) for _ in _dumped(values, make, writes.append)]
+    if len(writes) == len(ends):  # Only a large value takes several writes.
+        return writes
+    return [b"".join(writes[start:end]) for start, end in pairwise([0, *ends])]
 
 
 def hashed(values: Iterable[Any], make: Any = pickle.Pickler) -> list[bytes]:

@@ -259,8 +259,8 @@ class Framed(Records):
         return None
 
     def each(self) -> list[memoryview]:
-        ranges = map(slice, self.starts.tolist(), self.stops.tolist(), strict=True)
-        return list(map(memoryview(self.data).__getitem__, ranges))
+        view, starts, stops = memoryview(self.data), self.starts.tolist(), self.stops.tolist()
+        return [view[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
     def text(self) -> Any:
         """The records with a newline between them: in most files, bytes that are there already."""
@@ -286,9 +286,8 @@ class Framed(Records):
         with_gaps = pa.Array.from_buffers(pa.large_binary(), edges.size - 1, buffers)
         records = with_gaps.take(np.arange(0, edges.size, 2))
         newline = pa.scalar(b"\n", pa.large_binary())
-        return pc.binary_join(pa.LargeListArray.from_arrays([0, self.count], records), newline)[
-            0
-        ].as_buffer()
+        as_one_list = pa.LargeListArray.from_arrays([0, self.count], records)
+        return pc.binary_join(as_one_list, newline)[0].as_buffer()
 
     def key(self) -> bytes:
         hasher = xxhash.xxh3_128(

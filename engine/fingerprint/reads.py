@@ -14,7 +14,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import events, modules
 from prefect_chunks.engine.fingerprint.digests import ABSENT, SETTINGS, Digests
-from prefect_chunks.engine.fingerprint.scope import DATABASE, EXTENSION, fits, is_file_name
+from prefect_chunks.engine.fingerprint.scope import DATABASE, fits, is_file_name
 from prefect_chunks.engine.fingerprint.writes import Writes
 
 Reads = dict[str, str]
@@ -78,10 +78,14 @@ class Recorder:
         """Call this before a call, with its row or batch as stored."""
         cells = [*values.values()] if values else []
         reads: Reads = {}
-        for cell in cells:
-            if (kind := type(cell)) is list and cell:
-                kind = list if type(cell[0]) not in (int, float) else int
-            if EXTENSION(cell[-12:]) if kind is str else (kind is list or kind is dict):
+        for cell in cells:  # This runs for every row, so most cells are ruled out without a call.
+            if type(cell) is str:
+                may_name = "." in cell[-12:-1] and is_file_name(cell)
+            elif type(cell) is list and cell:
+                may_name = type(cell[0]) not in (int, float)
+            else:
+                may_name = type(cell) is dict
+            if may_name:
                 reads |= {name: self._digest(name) for name in self._named_by(cell)}
         return cells, reads
 

@@ -23,7 +23,7 @@ from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
 from prefect_chunks.storage.redact import redact
 
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
-EXTENSION = re.compile(r"\.[A-Za-z]\w*$").search
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$").search
 _PLACEHOLDER = re.compile(r"[${]([A-Z][A-Z0-9_]+)").findall
 _LITTER = re.compile(r".*(/\.[^/]*|/__pycache__|\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
 
@@ -126,7 +126,7 @@ class Scope:
 
 
 def is_file_name(text: str) -> bool:
-    return len(text) < 1024 and bool(EXTENSION(text[-12:]))
+    return len(text) < 1024 and "." in (end := text[-12:]) and bool(_EXTENSION(end))
 
 
 def fits(path: str, patterns: Iterable[str]) -> bool:
