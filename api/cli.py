@@ -100,6 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     made["run"].add_argument("--direct", action="store_true", help="Run without Prefect.")
     for name in ("accept", "redo"):
         made[name].add_argument("--step", metavar="NAME", help="Needed if several could be meant.")
+    made["accept"].add_argument(
+        "--cancel", action="store_true", help="Take back an accept that no run has carried out."
+    )
     made["redo"].add_argument(
         "--where",
         action="append",

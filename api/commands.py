@@ -122,11 +122,14 @@ def plan(arguments: Namespace) -> None:
 def accept(arguments: Namespace) -> None:
     from prefect_chunks.engine import corrections
 
-    corrections.accept(arguments.output, arguments.step, **_access(arguments))
+    step, cancel = arguments.step, arguments.cancel
+    corrections.accept(arguments.output, step, cancel=cancel, **_access(arguments))
     if arguments.json:
-        return print_json({"step": arguments.step})
+        return print_json({"step": step})
+    if cancel:
+        return print(f"The next run accepts nothing{f' for {step}' if step else ''}.")
     print(
-        f"The next run keeps the latest results of {arguments.step or 'the step that has changed'}, "
+        f"The next run keeps the latest results of {step or 'the step that has changed'}, "
         "whatever is edited until then."
     )
 

@@ -38,19 +38,31 @@ def accept(
     output: Url | CheckpointStore,
     step: str | None = None,
     *,
+    cancel: bool = False,
     storage_options: StorageOptions = None,
     checkpoints: Url | None = None,
 ) -> None:
     """Have the next run take a step's most recent results from other code as made by today's code.
 
     Only that run does so, and it records this for good. A later edit is noticed again. `step` may
-    be left out if only one has changed. Given a `CheckpointStore`, it keeps what `checkpointed` stored
-    there in format 1.
+    be left out if only one has changed. `cancel` takes back what no run has carried out yet: for
+    that step, or for all. Given a `CheckpointStore`, it keeps what `checkpointed` stored there in
+    format 1.
     """
     if isinstance(output, CheckpointStore):
+        if cancel:
+            raise UsageError("A store accepts at once, so there is nothing to cancel.")
         return output.accept_format_1()
     with _editing(output, storage_options, checkpoints) as (_, history):
-        history.accepting.append(step or "")
+        if not cancel:
+            history.accepting.append(step or "")
+        elif step and step not in history.accepting:
+            raise UsageError(
+                f"No accept is waiting for the step {step!r}. Nothing was changed. To cancel every "
+                "one that `prefect-chunks status` lists, leave the step out."
+            )
+        else:
+            history.accepting = [name for name in history.accepting if step and name != step]
 
 
 def redo(
@@ -144,9 +156,8 @@ def _behind(chunks: Sequence[StoredChunk], rows: Any, errors: bool) -> tuple[Any
             numbers = np.unique(np.searchsorted(np.cumsum(ledger.calls["rows"]), own, "right"))
             calls.append(made := ledger.calls[numbers])
             # Any input row of a regrouped batch may be behind any of its output rows.
-            starts = (np.cumsum(ledger.calls["inputs"], dtype=np.int64) - ledger.calls["inputs"])[
-                numbers
-            ]
+            sizes = ledger.calls["inputs"]
+            starts = (np.cumsum(sizes, dtype=np.int64) - sizes)[numbers]
             counts = made["inputs"] * (made["inputs"] != made["rows"])
             whole = ledger.called_rows()[np.repeat(starts, counts) + ordinals(counts)]
             found = [ledger.parents()[own], whole, ledger.skipped if errors else whole]

@@ -13,10 +13,15 @@ _logger.setLevel(_logger.level or logging.INFO)
 
 
 def log(message: str, level: int = logging.INFO) -> None:
-    """Write to the `prefect_chunks` logger, or to standard error if no handler is set up."""
-    if _logger.hasHandlers():
+    """Write to the `prefect_chunks` logger, or to standard error if no handler is set up.
+
+    A warning goes there too if the log is only a file, since it may call for Ctrl-C.
+    """
+    handlers = _logger.handlers + (_logger.root.handlers if _logger.propagate else [])
+    if handlers:
         _logger.log(level, message)
-    elif _logger.isEnabledFor(level):
+    is_filed = all(isinstance(handler, logging.FileHandler) for handler in handlers)
+    if is_filed and _logger.isEnabledFor(level) and (level >= logging.WARNING or not handlers):
         print(message, file=sys.stderr)
 
 

@@ -23,6 +23,7 @@ from prefect_chunks.storage.versions import STEPS
 
 class _LastPlan(msgspec.Struct):
     keys: list[str] = []
+    accepting: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Status:
     """What the results that it reused had cost."""
     pending: list[str]
     """A line for each batch of requests that a provider has, and a run has yet to collect."""
+    accepting: list[str]
+    """The steps whose results the next run is to accept. `*` is whichever one has changed."""
 
 
 def find_job(
@@ -67,7 +70,7 @@ def status(
     names = [n for n in job.pending if (m := CHECKPOINT.fullmatch(n)) and int(m[1]) >= job.computed]
     pending = [s.section for s in chunks_in(job.checkpoints, [(n, job.pending[n]) for n in names])]
     stored = [*pending, *(s for manifest in job.history.kept.values() for s in manifest.sections)]
-    keys = (read_cache(job.folder, STEPS, _LastPlan) or _LastPlan()).keys
+    last = read_cache(job.folder, STEPS, _LastPlan) or _LastPlan()
     dollars = read_dollars(job)
     return Status(
         running=holder(job.folder) is not None,
@@ -75,14 +78,15 @@ def status(
         published=head.created if head else None,
         rows=head.total("rows") if head else 0,
         errors=head.total("errors") if head else 0,
-        chunks=len(keys),
-        chunks_done=len({s.key for s in stored}.intersection(keys)),
+        chunks=len(last.keys),
+        chunks_done=len({s.key for s in stored}.intersection(last.keys)),
         unpublished_calls=sum(s.calls for s in pending),
         kept_bytes=sum(stat.size for stat in kept_files(job).values()),
         cost=dollars.spent if dollars else None,
         cost_projected=dollars.projected if dollars else None,
         cost_saved=dollars.saved if dollars else None,
         pending=waiting_for(job),
+        accepting=sorted({name or "*" for name in last.accepting}),
     )
 
 

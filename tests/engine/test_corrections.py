@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jobs import numbered, run, script
 
-from prefect_chunks import accept, load, map_direct, plan, redo, step
+from prefect_chunks import accept, load, map_direct, plan, redo, status, step
 from prefect_chunks.cli import main
 from prefect_chunks.storage.errors import RunFailedError, UsageError
 
@@ -118,6 +118,36 @@ def test_a_run_says_what_it_is_about_to_repeat_and_ctrl_c_and_accept_keep_it(out
     accept(out, "ask")
     result = job(out, [step(asker("b", crashes_at=1)), parser("!")])
     assert (result.calls, result.load().to_list()[1:]) == (0, first[1:])
+
+
+def test_an_accept_shows_in_status_until_it_is_cancelled_or_carried_out(out):
+    job(out, [step(asker("a")), parser("!")])
+    accept(out, "ask")
+    accept(out, "parse")
+    assert status(out).accepting == ["ask", "parse"]
+    accept(out, "parse", cancel=True)
+    with pytest.raises(UsageError, match="No accept is waiting for the step 'parse'"):
+        accept(out, "parse", cancel=True)
+    assert calls(job(out, [step(asker("b")), parser("?")])) == [0, 10]
+    assert status(out).accepting == []
+    accept(out)
+    assert status(out).accepting == ["*"]
+    main(["accept", str(out), "--cancel"])
+    assert calls(job(out, [step(asker("c")), parser("?")])) == [10, 10]
+
+
+def test_the_warning_to_press_ctrl_c_is_shown_although_the_log_is_a_file(tmp_path):
+    code = """
+        import logging
+        from prefect_chunks import map_direct
+        logging.basicConfig(filename="run.log")
+        for mark in "ab":
+            map_direct(range(2), lambda row, mark=mark: {"mark": mark}, "out", workers=0)
+        """
+    shown = run(script(tmp_path / "job.py", code), cwd=tmp_path).stderr
+    logged = (tmp_path / "run.log").read_text()
+    assert ("About to repeat 2" in shown, "Published" in shown) == (True, False)
+    assert ("About to repeat 2" in logged, "Published" in logged) == (True, True)
 
 
 def test_accept_never_reaches_past_code_that_stored_nothing(out):
