@@ -118,10 +118,8 @@ def chunks(folder: Path, scale: float, rounds: int) -> None:
     def check() -> None:
         assert (cache / "squares.json").read_text() == str([n**2 for n in range(rows)])
 
-    command, settings = (
-        python(PLAIN_PREFECT, cache, rows),
-        {"PREFECT_LOCAL_STORAGE_PATH": str(cache)},
-    )
+    command = python(PLAIN_PREFECT, cache, rows)
+    settings = {"PREFECT_LOCAL_STORAGE_PATH": str(cache)}
     plain = Contender("plain Prefect, threads", command, check, remove(cache), settings)
     contenders = [ours(output, rows, 10), plain, ours(output, rows, 10, flow=True)]
     compare(f"{rows // 10:,} chunks of 10 rows", contenders, rounds)

@@ -67,10 +67,8 @@ def other_tools(source: Path, rows: int, script=str) -> list[Contender]:
 
 def slower_peers(source: Path, rows: int) -> list[Contender]:
     ray = contender("Ray Data", peers.RAY, source, rows, rounds=1)
-    ray.command, ray.environment = (
-        [*peers.LOOPBACK_ONLY, *ray.command],
-        {"RAY_USAGE_STATS_ENABLED": "0"},
-    )
+    ray.command = [*peers.LOOPBACK_ONLY, *ray.command]
+    ray.environment = {"RAY_USAGE_STATS_ENABLED": "0"}
     plain = contender("plain Prefect tasks", peers.PLAIN_PREFECT, source, rows, rounds=1)
     return [plain, ray, *other_tools(source, rows)]
 

@@ -230,11 +230,8 @@ def _keep_unchanged_errors(step: StepState, plan: Plan) -> None:
     intact = plan.store.chunks(step.plan.identity.fingerprint)
     published = {s.section.key: s for s in reversed(intact) if s.folder is plan.job.folder}
     for outcome in step.outcomes.values():
-        if (
-            (new := outcome.saved)
-            and new.section.errors
-            and (old := published.get(new.section.key))
-        ):
+        new = outcome.saved
+        if new and new.section.errors and (old := published.get(new.section.key)):
             outcome.saved = old if summary(old) == summary(new) else new
 
 

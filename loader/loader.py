@@ -250,12 +250,10 @@ class Loader:
     def _batches(self, steps: Steps, epoch: int, starts: range) -> Generator[Any]:
         """Gather many batches at a time, but begin with one, so that the first comes at once."""
         self._data.require_unchanged()
-        rows, order, size, transform = (
-            self._data.rows,
-            self._order,
-            steps.batch_size,
-            self._transform,
-        )
+        rows = self._data.rows
+        order = self._order
+        size = steps.batch_size
+        transform = self._transform
         most = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // rows.row_bytes) // size)
         count = 1
         while starts:

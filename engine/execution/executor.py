@@ -220,10 +220,8 @@ class _Dispatch:
                 outcome: Outcome = self._pool.run(Worker.do_chunk, task, alone=alone, placed=placed)
                 return outcome
             except WorkerDiedError as error:
-                excused, stopped = (
-                    isinstance(error, BystanderError) and not alone,
-                    self._shared.stop,
-                )
+                excused = isinstance(error, BystanderError) and not alone
+                stopped = self._shared.stop
                 if stopped.is_set or not (excused or retries):
                     problem = "" if stopped.is_set else f"{task.name} failed: {error}."
                     return Outcome(problem=problem, started=started, ended=time.time())

@@ -137,9 +137,8 @@ class StepRows(Rows):
         for own, parent, number in zip(made, parents.tolist(), numbers, strict=True):
             passes = shapes[number].passes
             row: Row = {k: v for k, v in inputs[parent].items() if passes(k, remove)}
-            merged.append(
-                (copied(row) if parent == before else row) | own
-            )  # Siblings share nothing.
+            is_sibling = parent == before  # Siblings share nothing.
+            merged.append((copied(row) if is_sibling else row) | own)
             before = parent
         return selected_rows(merged, names)
 

@@ -33,10 +33,8 @@ class Reused:
         for hit, results in self._found:
             self._stored_keys[results.positions] = results.ledger.calls["key"]
             self._has.setdefault(hit.keying, np.zeros(count, bool))[results.positions] = True
-        self._entries, self._used = (
-            np.zeros(count if self._found else 0, CALL),
-            np.zeros(count, bool),
-        )
+        self._entries = np.zeros(count if self._found else 0, CALL)
+        self._used = np.zeros(count, bool)
         self._rows: dict[int, Any] = {}
         """By position, the whole input of a call whose result other code made."""
 
@@ -131,9 +129,8 @@ def _read(hit: Hit, cache: str | None, remove: Collection[str]) -> Results | Non
         usable = np.ones(len(hit.indices), bool)
         if lacking.any():
             rows = lacking[ledger.shape_of_row[rows_of(ledger.calls, hit.indices)]]
-            usable[np.repeat(np.arange(len(usable)), ledger.calls["rows"][hit.indices])[rows]] = (
-                False
-            )
+            call_of_row = np.repeat(np.arange(len(usable)), ledger.calls["rows"][hit.indices])
+            usable[call_of_row[rows]] = False
         order = np.flatnonzero(usable)[np.argsort(hit.positions[usable])]
         if len(order):
             return replace(stored.select(hit.indices[order]), positions=hit.positions[order])

@@ -152,10 +152,8 @@ class Shared:
         """Input rows that are finished, over all steps."""
         self.calls = Counter(memory, _CALLS)
         self.dollars = Counter(memory, _DOLLARS)
-        self.job_rate, self.step_rate = (
-            RateLimiter(memory, _JOB_RATE),
-            RateLimiter(memory, _STEP_RATE),
-        )
+        self.job_rate = RateLimiter(memory, _JOB_RATE)
+        self.step_rate = RateLimiter(memory, _STEP_RATE)
         self.budget = Counter(memory, _BUDGET)
         """The `dollars` from which no call starts."""
         self.resume_at = Counter(memory, _RESUME)

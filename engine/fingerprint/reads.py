@@ -134,14 +134,9 @@ class Recorder:
         if action not in ("got", "set", "unpickled") and os.getcwd() != project.folder:
             subject = os.path.abspath(subject)
         if action == "got":
-            counts = (
-                subject in self.scope.texts or _ADDRESS.fullmatch(subject) or project.owns(module)
-            )
-            if (
-                counts
-                and f"env:{subject}" not in self._whole
-                and not _OF_MACHINE.fullmatch(subject)
-            ):
+            is_named = subject in self.scope.texts or _ADDRESS.fullmatch(subject)
+            counts = (is_named or project.owns(module)) and not _OF_MACHINE.fullmatch(subject)
+            if counts and f"env:{subject}" not in self._whole:
                 self._bind(f"env:{subject}", self._whole)
         elif action == "set":
             variable, _, value = subject.partition("=")
@@ -189,12 +184,9 @@ class Recorder:
         """A file of settings may name weights or tables, which native code then opens unseen."""
         with suppress(OSError), open(settings, errors="replace") as file:
             for text in re.findall(r"""[:=] *["']?([\w./~-]*[./][\w-]+)""", file.read(1 << 16)):
-                is_there = os.path.exists(path := self.scope.project.local(text))
-                if (
-                    is_there
-                    and self.scope.counts_in_folder(path)
-                    and not self.scope.is_left_out(path)
-                ):
+                path = self.scope.project.local(text)
+                counts = self.scope.counts_in_folder(path) and not self.scope.is_left_out(path)
+                if counts and os.path.exists(path):
                     self._named.add(self.scope.name_of(text))
 
     def _sort_out(self, names: set[str], values: set[str]) -> None:

@@ -117,10 +117,8 @@ def cut_source(
         before, dataset, split = (dataset, split), _dataset_of(source), source.split
         file = file if dataset and (dataset, split) == before else next(numbers)
         for piece in pieces:
-            size, content = (
-                max(piece.size, piece.rows * SMALLEST_ROW),
-                formats.content(source, piece),
-            )
+            size = max(piece.size, piece.rows * SMALLEST_ROW)
+            content = formats.content(source, piece)
             whole = Slice(Pieces([(source, piece)]), content, 0, piece.rows, size)
             (documents if in_batch else slices[split]).append((whole, file))
     if documents:

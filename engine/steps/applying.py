@@ -96,10 +96,8 @@ class Application:
             current = merge_alike(inputs, np.arange(table.num_rows), table, shape, gone)
             made = {*chained.columns, *shape.columns}
             chained = _chained(tuple(n for n in current.column_names if n in made), chained, shape)
-            argument, rows = (
-                batch_of_table(widened_table(current), self.options.batch_format),
-                current.num_rows,
-            )
+            argument = batch_of_table(widened_table(current), self.options.batch_format)
+            rows = current.num_rows
             if not rows:
                 break
         assert current is not None

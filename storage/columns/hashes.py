@@ -30,9 +30,8 @@ def occurrences(values: Any) -> Any:
     counts = np.zeros(len(values), np.int64)
     ordered = np.sort(values)
     if (ordered[1:] == ordered[:-1]).any():
-        counts[np.argsort(values, kind="stable")] = np.arange(len(values)) - np.searchsorted(
-            ordered, ordered
-        )
+        ranks = np.arange(len(values)) - np.searchsorted(ordered, ordered)
+        counts[np.argsort(values, kind="stable")] = ranks
     return counts
 
 

@@ -35,10 +35,8 @@ def wide_type(kind: pa.DataType) -> pa.DataType:
 def narrow_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
     """`to_column`, in a smaller type if the column has such a name and every value fits."""
     field, array = to_column(name, values)
-    if (
-        name in _TYPES
-        and (kind := _with_items(field.type, {pa.int64()}, _TYPES[name])) != field.type
-    ):
+    kind = _with_items(field.type, {pa.int64()}, _TYPES[name]) if name in _TYPES else field.type
+    if kind != field.type:
         with suppress(pa.ArrowInvalid):
             return noted(name, kind, notes_of(field) | {(NARROWED, "")}), array.cast(kind)
     return field, array
