@@ -144,7 +144,7 @@ def redo(arguments: Namespace) -> None:
     if arguments.json:
         return print_json({"discarded": count})
     discarded = f"Discarded {counted(count, 'result')}, which the next run calls for."
-    print(discarded if count else "No row matches, so nothing was discarded.")
+    print(discarded if count else "No row that has input matches, so nothing was discarded.")
 
 
 def _condition(text: str) -> Callable[[dict[str, Any]], Any]:

@@ -40,13 +40,22 @@ def _is_todays(recipe: Recipe, plan: Plan) -> bool:
 
 
 def with_appended_columns(plan: Plan, schema: pa.Schema) -> pa.Schema:
-    """A schema that holds today's rows and the appended ones, before `features`."""
+    """A schema that holds today's rows and the appended ones, before `features`.
+
+    The appended ones lose the columns that `remove_columns` has taken from today's.
+    """
     if not (plan.appended and plan.appended.staying):
         return schema
     features = plan.spec.options.features
+    options = [plan.spec.options, *(step.options for step in plan.spec.steps)]
+    removed = {name for own in options for name in own.remove_columns} - set(schema.names)
     # Appended rows have been through `features`, so they have no say in those columns' first types.
     earlier = [
-        pa.schema(pa.field(f.name, pa.null()) if f.name in features else f for f in own.schema)
+        pa.schema(
+            pa.field(field.name, pa.null()) if field.name in features else field
+            for field in own.schema
+            if field.name not in removed
+        )
         for own in {s.shown[0].own_schema: s.shown[0] for s in plan.appended.staying}.values()
     ]
     checked, joiner = Joiner(mixable=features), Joiner()
@@ -70,7 +79,8 @@ def store_appended(plan: Plan, schema: pa.Schema, token: str) -> list[StoredChun
     recast = features if head.features != digest(features) else {}
 
     def kind(staying: Staying) -> Any:
-        stays_whole = staying.rows is None and not recast
+        keeps_columns = set(staying.shown[0].schema.names) <= set(schema.names)
+        stays_whole = staying.rows is None and keeps_columns and not recast
         return stays_whole, staying.recipe, staying.shown[0].section.split
 
     chunks, prefix = [], plan.job.checkpoint_prefix("0" * 12, token)
@@ -98,6 +108,7 @@ def _read(
     for staying in lot:
         rows = np.arange(staying.count) if staying.rows is None else staying.rows
         table = take(concat([saved.table() for saved in staying.shown]), rows)
+        table = table.drop_columns([n for n in table.column_names if n not in schema.names])
         if features:
             table = cast(table, cast_schema(schema, features, True), features)
         tables.append(table)

@@ -71,7 +71,7 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
     try:
         require_prices(plan.spec)
         plan.refuse_shrinking()
-        accept_pending(plan.history, plan.steps, plan.store, plan.generation)
+        accept_pending(plan)
     except (DamageError, SourceError, UsageError) as error:
         refusal = str(error)
 

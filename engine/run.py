@@ -5,6 +5,7 @@ Nothing here knows Prefect. The flow passes in its own `Tasks`, `Observer` and e
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from prefect_chunks.engine import appended, format_1
@@ -86,7 +87,7 @@ def _run(
     state.reasons = reasons.of_input(plan)
     was_asked = bool(plan.history.accepting)
     try:
-        accepted = accept_pending(plan.history, plan.steps, plan.store, generation)
+        accepted = accept_pending(plan)
     except UsageError:
         plan.write_history()
         raise
@@ -105,6 +106,7 @@ def _run(
             plan.history.keys = planned.copy()
             plan.history.last_step, plan.history.run = plan.steps[-1].fingerprint, lease.token[:8]
         config = step_config(plan, step.plan, executor.cache, job.checkpoints, lease.token)
+        config = replace(config, filled=plan.columns_to_fill(step.plan))
         with serving(state, config, lease, observer.log) as ready:
             _do_step(
                 state, plan, workload(step.plan, ready, config), observer, tasks, executor, lease

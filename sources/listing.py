@@ -165,6 +165,7 @@ def _file_inputs(files: list[_Described], given: dict[str, Any], finds_splits: b
                 notices=notices,
                 split=file.split,
                 is_marked=file.is_marked,
+                is_listed=file.label is None,
             )
         )
     return inputs

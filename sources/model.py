@@ -70,6 +70,8 @@ class Input:
     """Empty unless the source has several."""
     is_marked: bool = False
     """Whether it is a job's file whose column of split names is to be left out."""
+    is_listed: bool = False
+    """Whether the source names it by itself, so that its label depends on the others in the list."""
 
     def open(self) -> Any:
         assert self.folder

@@ -33,6 +33,8 @@ class StepConfig:
     cache: str | None
     """A local folder for remote files that many chunks read."""
     secrets: Collection[str]
+    filled: tuple[str, ...] = ()
+    """The columns that a batch of independent rows has even if none of its rows does."""
     dry: bool = False
     """For a plan: no call is made, and rows without a stored result are left out."""
 

@@ -201,15 +201,19 @@ class Dispatcher:
         self._unreported.append((1, len(block.good)))
 
     async def _on_independent(self, running: _Running, calls: Group) -> None:
-        parts = by_block(calls)
+        parts, filled = by_block(calls), self._built.config.filled
 
         def as_table() -> pa.Table:
-            return concat([take(block.table, numbers) for block, numbers in parts])
+            table = concat([take(block.table, numbers) for block, numbers in parts])
+            for name in (name for name in filled if name not in table.column_names):
+                table = table.append_column(name, pa.nulls(len(calls)))
+            return table
 
         values: Any
         if self._options.batch_format == "dict":
             rows = [call.values() for call in calls]
             values = {name: [row.get(name) for row in rows] for name in keys_of(rows)}
+            values |= {name: [None] * len(rows) for name in filled if name not in values}
         else:
             values = as_table()
         fields = [f for block, _ in parts for f in block.rows.fields(block.keying.columns)]

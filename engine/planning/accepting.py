@@ -2,22 +2,45 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.planning.history import Acceptance, StepHistory, StepRecord, is_todays
 from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.storage.errors import UsageError
 
 
-def accept_pending(
-    history: StepHistory, steps: Sequence[Identity], store: ResultStore, generation: str
-) -> list[Identity]:
+def accept_pending(plan: Plan) -> list[Identity]:
     """Record what was accepted for this run, and return the steps that it applies to.
 
     Raises:
         UsageError: It is not clear which step was meant, or its results are not to be had.
             The request is used up all the same.
     """
+    chosen = _accept(plan.history, plan.steps, plan.store, plan.generation)
+    for identity in plan.steps:
+        _tie_to_input(plan, identity)
+    return chosen
+
+
+def _tie_to_input(plan: Plan, identity: Identity) -> None:
+    """Results whose keys lack a column that the step now reads hold only for the accepted input."""
+    now, kept = identity.keying.columns, []
+    for found in plan.history.accepted.get(identity.fingerprint, []):
+        keyed = found.keying.columns
+        if keyed is None or identity.step.service or (now is not None and {*now} <= {*keyed}):
+            kept.append(found)
+        elif found.input in ("", todays := plan.input_digest(identity)):
+            kept.append(replace(found, input=todays))
+    if identity.fingerprint in plan.history.accepted:
+        plan.history.accepted[identity.fingerprint] = kept
+
+
+def _accept(
+    history: StepHistory, steps: Sequence[Identity], store: ResultStore, generation: str
+) -> list[Identity]:
     asked, history.accepting = set(history.accepting), []
     for identity in steps:
         if not identity.step.service:  # Another column of messages is another request.
@@ -43,7 +66,7 @@ def accept_pending(
     pairs = [(identity, record) for identity in chosen if (record := earlier[id(identity)])]
     for identity, record in pairs:
         _require_acceptable(history, record, identity, store)
-        _require_one_kind_of_edit(history, record, identity, steps)
+        _require_confirmed(history, record, identity, steps)
     for identity, record in pairs:
         own = history.accepted.setdefault(identity.fingerprint, [])
         found = [
@@ -89,7 +112,8 @@ def _require_acceptable(
             "call was made. Run again to compute the step. To keep the results of still earlier "
             "code, restore that code and run it, then make the edit and accept."
         )
-    if not record.is_laid_out_as(identity):
+    is_unknown = record.functions is None and record.following != identity.following
+    if is_unknown or not record.has_functions_of(identity):
         raise UsageError(
             f"The job is split into other steps than when the results of {name} were stored, so "
             "they may hold another function's work. No call was made. Accept and run with the steps "
@@ -98,20 +122,31 @@ def _require_acceptable(
         )
 
 
-def _require_one_kind_of_edit(
+def _require_confirmed(
     history: StepHistory, record: StepRecord, identity: Identity, steps: Sequence[Identity]
 ) -> None:
-    """Who accepts a fix of the code may have forgotten an edited prompt, unless a run has named both."""
+    """Stop once if more has changed than the user may have had in mind."""
+    latest = [own for own in history.of(identity, steps)[:1] if is_todays(own, identity)]
+    was_stopped = any(not (own.run or own.finished) for own in latest)
     changed = identity.changed(identity.counted(record.reads))
     files = [describe(name) for name in changed if not name.endswith(".py")]
-    was_told = any(is_todays(latest, identity) for latest in history.of(identity, steps)[:1])
-    if files and record.fingerprint != identity.fingerprint and not was_told:
+    doubts = []
+    if (
+        files and record.fingerprint != identity.fingerprint and not latest
+    ):  # No run has named both.
+        doubts.append(f"its code has changed and so has {files[0]}")
+    if record.following != identity.following and not was_stopped:
+        doubts.append(
+            f"the steps after it went from {record.following} to {identity.following}, so some of "
+            "its work may have moved"
+        )
+    if doubts:
         reads = {name: identity.digest_of(name) for name in record.reads}
         history.note(identity, record.generation, "", reads, finished=False)
         raise UsageError(
-            f"Since the results of {identity.step.name} were made, its code has changed and so has "
-            f"{files[0]}. No call was made. If they are good in spite of both, accept again. If not, "
-            "run again to compute the step."
+            f"Since the results of {identity.step.name} were made, {', and '.join(doubts)}. No call "
+            "was made. If they are still what it returns, accept again. If not, run again to compute "
+            "the step."
         )
 
 
@@ -124,7 +159,7 @@ def _as_of_now(old: Acceptance, record: StepRecord, identity: Identity) -> Accep
             reads[name] = made, accepted
         elif record.reads[name] == accepted:
             reads[name] = made, now(name)
-    return Acceptance(old.fingerprint, old.keying, reads)
+    return replace(old, reads=reads)
 
 
 def settle(history: StepHistory, identity: Identity) -> None:

@@ -1,8 +1,8 @@
 """What a job remembers of its steps: the code that has run, what was accepted, and what to redo.
 
 No stored result depends on this record. Without it a run cannot say what changed, calls again for
-accepted results that it has not copied yet, forgets a `redo` that it has not carried out, and numbers
-a service's steps in their order.
+accepted results that it has not copied yet, forgets a `redo` that it has not carried out, numbers
+a service's steps in their order, and knows a pinned step by its name.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.planning.pins import Pin
 from prefect_chunks.engine.planning.services import Numbers
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.checksums import read_cache, to_checked_json
@@ -43,10 +44,13 @@ class StepRecord(msgspec.Struct):
     following: int = 0
     """How many functions it had, if that is known, and how many steps came after it."""
 
+    def has_functions_of(self, identity: Identity) -> bool:
+        """Whether the step is known to have as many functions, or might in format 1."""
+        return self.functions in (None, len(identity.step.functions))
+
     def is_laid_out_as(self, identity: Identity) -> bool:
-        """Whether no function can have moved into the step, or out of it into a later one."""
-        same_functions = self.functions in (None, len(identity.step.functions))
-        return same_functions and self.following == identity.following
+        """Whether no work can have moved into the step, or out of it into a later one."""
+        return self.has_functions_of(identity) and self.following == identity.following
 
 
 class Acceptance(msgspec.Struct):
@@ -56,6 +60,8 @@ class Acceptance(msgspec.Struct):
     keying: Keying
     reads: dict[str, tuple[str, str]] = {}
     """For each file or variable that had changed: its digest in those results, and when accepted."""
+    input: str = ""
+    """If their keys lack a column that the step now reads, a digest of its input when accepted."""
 
     def covers(self, section: Section, identity: Identity) -> bool:
         reads = identity.counted(section.reads)
@@ -81,6 +87,7 @@ class StepHistory(msgspec.Struct):
     """For `load(partial=True)`: the fingerprint whose chunks are the output, and the latest run that
     had work to do, as in its checkpoints' names."""
     services: Numbers = {}
+    pins: list[Pin] = []
 
     @classmethod
     def read(cls, job: Job) -> StepHistory:

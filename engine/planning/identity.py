@@ -1,6 +1,5 @@
 """What tells a step's results from those of any other: its code, its options and what it read."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ from prefect_chunks.engine.fingerprint.digests import Digests
 from prefect_chunks.engine.fingerprint.reads import is_declared
 from prefect_chunks.engine.fingerprint.scope import Scope
 from prefect_chunks.engine.spec import JobSpec
-from prefect_chunks.engine.steps.definition import Step, name_of
+from prefect_chunks.engine.steps.definition import Step
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.checksums import digest
@@ -83,18 +82,4 @@ def identify(
         values = identity.code_version, code.arguments_version, list(settings.values()), generation
         identity.fingerprint = digest(values)
         identities.append(identity)
-    _tell_apart([identity for identity in identities if not identity.step.service])
     return identities
-
-
-def _tell_apart(identities: Sequence[Identity]) -> None:
-    """No two steps of a job share results: not one that is used twice, nor two of equal `version`."""
-    counts, seen = Counter(identity.fingerprint for identity in identities), Counter[str]()
-    for identity in identities:
-        if identity.pinned and counts[identity.fingerprint] > 1:
-            identity.fingerprint = digest(
-                identity.fingerprint, list(map(name_of, identity.step.calls))
-            )
-        seen[identity.fingerprint] += 1
-        if seen[identity.fingerprint] > 1:
-            identity.fingerprint = digest(identity.fingerprint, seen[identity.fingerprint])

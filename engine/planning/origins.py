@@ -61,9 +61,12 @@ class Origins:
         pieces, places = [], []
         for part in (part for chunk in source.chunks for part in chunk.slices):
             assert isinstance(part.source, Pieces)
-            for file, piece in (own := part.source.pieces):
-                content = formats.content(file, piece) if own[1:] else part.content
-                pieces.append(Origin(_name(file), content[:16], piece.rows))
+            for file, piece in part.source.pieces:
+                if formats.is_document(file):  # Its row holds its path, which a move changes.
+                    hashes = hashes_of_bytes([piece.checksum.encode()]).astype("<u8").tobytes()
+                    pieces.append(Origin(_name(file), piece.checksum[:16], 1, hashes))
+                else:
+                    pieces.append(Origin(_name(file), part.content[:16], piece.rows))
                 places.append((file, piece))
         return cls(pieces, places, source, executor)
 
@@ -80,7 +83,7 @@ class Origins:
         """Give every piece its hashes. Those that `earlier` has are not read again."""
         known = {piece.content: piece.hashes for piece in earlier}
         for piece in self.pieces:
-            piece.hashes = known.get(piece.content, b"")
+            piece.hashes = piece.hashes or known.get(piece.content, b"")
         numbers = [number for number, piece in enumerate(self.pieces) if not piece.is_hashed]
         for number, hashes in zip(numbers, self.hashed(numbers), strict=True):
             self.pieces[number].hashes = hashes
@@ -89,6 +92,7 @@ class Origins:
 def _name(file: Input) -> str:
     """The files of a published dataset have random names, so they all count as one."""
     label = "" if DATA.search(file.place) else file.label
+    label = label.rpartition("/")[2] if file.is_listed else label
     return f"{file.split}:{label}" if file.split else label
 
 

@@ -11,9 +11,11 @@ from prefect_chunks.engine.execution.executor import Executor
 from prefect_chunks.engine.planning import shrinking
 from prefect_chunks.engine.planning.appending import Appended, find_appended, require_same_splits
 from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_batches, output_of
+from prefect_chunks.engine.planning.columns import columns_to_fill
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
 from prefect_chunks.engine.planning.origins import Origins
+from prefect_chunks.engine.planning.pins import tell_apart
 from prefect_chunks.engine.planning.services import cost_today, number_services
 from prefect_chunks.engine.planning.source import PlanCache, cut_source
 from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
@@ -21,7 +23,7 @@ from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.checksums import read_cache, to_checked_json
+from prefect_chunks.storage.checksums import digest, read_cache, to_checked_json
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead
@@ -47,6 +49,7 @@ class Plan:
         self._started_generation = job.generation()
 
         self.steps = identify(spec, inputs, generation, self.known)
+        tell_apart(self.steps, self.history.pins)
         number_services(self.steps, self.history.services)
         self.source = cut_source(
             inputs,
@@ -119,6 +122,14 @@ class Plan:
         if plan.todo and step.step.functions:
             look_up(plan, self.store, self.history, self._executor, self._readable)
         return plan
+
+    def columns_to_fill(self, plan: StepPlan) -> tuple[str, ...]:
+        return columns_to_fill(plan, self._executor, self._readable)
+
+    def input_digest(self, step: Identity) -> str:
+        """Changes with anything that may change the rows which reach a step."""
+        before = [(own.fingerprint, self.reads_now(own)) for own in self.steps[: step.position]]
+        return digest([chunk.content for chunk in self.source.chunks], before)
 
     def usual_cost(self, step: Identity) -> float | None:
         """The dollars a call of a step's stored results, or else of its latest earlier version's."""

@@ -161,12 +161,10 @@ def look_up(
             chunks, in_use, history.retired_ids, lambda reads: not identity.changed(reads)
         )
         keyed = {}
-        most = _BYTES_A_WORKER * executor.workers
-        for lot in lots_of(plan.todo, lambda n: plan.chunks[n].size, most, _MOST_CHUNKS):
+        for lot, size in in_lots(plan, plan.todo, executor):
             if not index.left:
                 break
             jobs = [(readable(plan.chunks[n]), plan.indices[n]) for n in lot]
-            size = sum(OPENING * len(chunk.slices) + chunk.size for chunk, _ in jobs)
             results = executor.map(partial(keys_of_chunk, keying, executor.cache), jobs, size)
             for n, keys in zip(lot, results, strict=True):
                 keyed[n] = keys, index.match_same_rows(keys.keys, keys.origins, wanted[n])
@@ -183,6 +181,15 @@ def look_up(
                     np.isin(index.unused_origins(), keys.row_origins[missed]).any()
                 )
         in_use += [hit.saved for n in keyed for hit in plan.hits[n]]
+
+
+def in_lots(
+    plan: StepPlan, numbers: Sequence[int], executor: Executor
+) -> Iterator[tuple[list[int], int]]:
+    """Some chunks in lots to read at one time, each with how many bytes that parses."""
+    most, chunks = _BYTES_A_WORKER * executor.workers, plan.chunks
+    for lot in lots_of(numbers, lambda n: chunks[n].size, most, _MOST_CHUNKS):
+        yield lot, sum(OPENING * len(chunks[n].slices) + chunks[n].size for n in lot)
 
 
 def _is_own(saved: StoredChunk, identity: Identity) -> bool:

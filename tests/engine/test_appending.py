@@ -210,3 +210,42 @@ def test_any_nights_give_what_a_plain_loop_gives(night, out, seed):
                 changes[row.pop("change")][json.dumps(row, sort_keys=True)] += 1
             assert changes == {"added": now - before, "removed": before - now}
         before = now
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "note.txt"])
+def test_a_list_of_files_that_comes_to_span_more_folders_repeats_no_row(tmp_path, out, name):
+    def months():
+        files = sorted(tmp_path.glob("inbox/*/*"))
+        result = map_direct(files, lambda row: {}, out, append=True, workers=0)
+        return [text.count("feb") for text in result.load()["text"]]
+
+    for number, month in enumerate(["jan", "feb"]):
+        write_jsonl(tmp_path / f"inbox/{number}/{name}", [{"text": month}])
+        assert months() == [0, 1][: number + 1]
+    shutil.rmtree(tmp_path / "inbox/0")
+    assert months() == [0, 1]
+
+
+def test_renamed_documents_have_not_gone(tmp_path, out):
+    (folder := tmp_path / "docs").mkdir()
+    for n in range(4):
+        (folder / f"{n}.txt").write_text(f"text {n}")
+
+    def job():
+        return map_direct(folder, lambda row: {"size": len(row["text"])}, out, workers=0)
+
+    job()
+    for n in range(4):
+        (folder / f"{n}.txt").rename(folder / f"note-{n}.txt")
+    assert (job().calls, load(out)["path"][0]) == (0, "note-0.txt")
+    for n in range(3):
+        (folder / f"note-{n}.txt").unlink()
+    with pytest.raises(SourceError, match="3 of the 4"):
+        job()
+
+
+def test_remove_columns_reaches_the_rows_whose_input_has_gone(night, out):
+    night({"a": [1]}, append=True)
+    night({"b": [2]})
+    night({"c": [3]}, remove_columns=["n"])
+    assert load(out).to_list() == [{"square": 1}, {"square": 4}, {"square": 9}]

@@ -181,6 +181,32 @@ def test_results_are_not_accepted_once_the_job_is_split_into_other_steps(out, ca
     assert ("About to repeat" in caplog.text, "Ctrl-C" in caplog.text) == (True, False)
 
 
+def test_accept_stops_once_if_a_step_was_added_after_the_accepted_one(out):
+    job(out, [step(asker("a"))])
+    longer = [step(asker("b")), parser("!")]
+    accept(out, "ask")
+    with pytest.raises(UsageError, match=r"the steps after it went from 0 to 1.*accept again"):
+        job(out, longer)
+    accept(out, "ask")
+    assert calls(job(out, longer)) == [0, 10]
+
+
+@pytest.mark.parametrize(("language", "count"), [("en", 0), ("de", 3)])
+def test_accepted_results_do_not_outlive_an_edit_of_a_newly_read_column(out, language, count):
+    def run_with(ask, language, **options):
+        rows = [{"q": q, "language": language} for q in "abc"]
+        return map_direct(rows, step(ask, name="ask"), out, workers=0, **options)
+
+    def by_language(row):
+        return {"reply": row["language"] + row["q"]}
+
+    run_with(lambda row: {"reply": "en" + row["q"]}, "en")
+    accept(out)
+    run_with(by_language, "en", limit=1)
+    result = run_with(by_language, language)
+    assert (result.calls, result.load()["reply"]) == (count, [language + q for q in "abc"])
+
+
 def test_after_a_rollback_accept_takes_the_restored_version(out):
     first = job(out, asker("good")).load().to_list()
     job(out, asker("bad"))

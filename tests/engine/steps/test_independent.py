@@ -95,3 +95,22 @@ def test_a_batch_job_that_is_about_to_repeat_rows_names_independent(out, log, ca
     assert says_so(range(1, 24))
     assert says_so(range(1, 24), size=5)
     assert not says_so(range(100, 124), size=5)
+
+
+def titled(batch):
+    return {"label": [title if isinstance(title, str) else "none" for title in batch["title"]]}
+
+
+@pytest.mark.parametrize("batch_format", ["dict", "pandas"])
+@pytest.mark.parametrize("chunk_size", [1, 3, 100])
+def test_a_row_that_lacks_a_key_gets_none_in_whatever_batch_it_is(out, chunk_size, batch_format):
+    rows = [{"n": n, "title": "T"} if n == 5 else {"n": n} for n in range(8)]
+    options = {"chunk_size": chunk_size, "batch_format": batch_format, **INDEPENDENT}
+    for count in (7, 8):
+        labels = map_direct(rows[:count], titled, out, **options).load()["label"]
+        assert labels == [row.get("title", "none") for row in rows[:count]]
+
+
+def test_a_column_that_no_row_has_stays_an_error(out):
+    with pytest.raises(RunFailedError, match="KeyError: 'title'"):
+        map_direct(numbered(range(8)), titled, out, chunk_size=3, **INDEPENDENT)
