@@ -19,6 +19,7 @@ _SECRET_NAME = re.compile(
 )
 # These also name ordinary settings (`pad_token`, `sort_key`), so the value has to look the part.
 _MAYBE_SECRET_NAME = re.compile(r"(^|_)(token|key|auth)$")
+_OF_TOKENIZER = re.compile(r"(^|_)([be]o[st]|pad|sep|unk|cls|mask|start|stop|end|special)_token$")
 _TOKEN = re.compile(r"(?=.*\d)[\w\-.=+/%]{20,}|(?i:.*secret.*)")
 _KNOWN_TOKEN = re.compile(r"(sk-|hf_|ghp_|Bearer )[\w\-.=+/]{8,}")
 _RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12}|[A-Za-z0-9]{30}")
@@ -78,7 +79,9 @@ def is_surely_secret(name: object, value: object) -> bool:
 
 def is_secret_variable(name: str, value: str) -> bool:
     """Likewise for an environment variable, where one word under a secret's name is a secret."""
-    is_named = _SECRET_NAME.search(_words(name)) or name.upper().endswith("_TOKEN")
+    words = _words(name)
+    is_token = words.endswith("_token") and not _OF_TOKENIZER.search(words)
+    is_named = is_token or _SECRET_NAME.search(words)
     return is_surely_secret("api_key" if is_named else name, value)
 
 

@@ -9,15 +9,26 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_chunks.engine.fingerprint.project import Project, distribution_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import VARIES, Walker
 from prefect_chunks.storage.checksums import digest
 
-# By step and label: from the digest that calls in this process left, to the one that they began with.
-_changed_by_calls: dict[tuple[Any, str, str], str | None] = {}
+
+class _Change(NamedTuple):
+    """What a step's calls in this process did to a part of a fingerprint."""
+
+    first: str | None
+    """The digest that they began with."""
+    codes: tuple[Any, ...]
+    written: set[str]
+    """Its attributes that they write."""
+
+
+_changes: dict[tuple[str, str], list[_Change]] = {}
+"""By a part's label and the digest that calls left."""
 
 
 class Fingerprint:
@@ -28,9 +39,7 @@ class Fingerprint:
         self.code, self.arguments = dict[str, str](), dict[str, str]()
         """By label, digests of the code and the values that it reaches, and of the arguments."""
         for label, now in found.parts.items():
-            # What another step's calls did is undone only where this one writes too, as to a cache.
-            owner = None if found.state and label in found.state.written else _codes(functions)
-            if first := _changed_by_calls.get((owner, label, now), now):
+            if first := _before_calls(found, _codes(functions), label, now):
                 (self.code if label in found.code_labels else self.arguments)[label] = first
         self.code_version = digest(sorted(self.code.values()))[:16]
         self.arguments_version = digest(sorted(self.arguments.values()))[:16]
@@ -49,8 +58,23 @@ def calling_here(
     finally:
         first, last = fingerprint.code | fingerprint.arguments, walk(functions, arguments).parts
         for label, now in last.items() - fingerprint.found.parts.items():
-            for owner in (None, _codes(functions)):
-                _changed_by_calls[owner, label, now] = first.get(label)
+            written = fingerprint.found.written_by_calls(label)
+            change = _Change(first.get(label), _codes(functions), written)
+            _changes.setdefault((label, now), []).append(change)
+
+
+def _before_calls(found: Walker, codes: tuple[Any, ...], label: str, now: str) -> str | None:
+    """A part's digest without what calls have changed.
+
+    What another step's calls did is undone only if this one's write the same, as to a shared cache
+    or counter. Otherwise it may be this one's input.
+    """
+    for change in _changes.get((label, now), [])[::-1]:
+        is_cache = found.state and label in found.state.written
+        is_shared = change.written and change.written <= found.written_by_calls(label)
+        if change.codes == codes or is_cache or is_shared:
+            return change.first
+    return now
 
 
 def walk(
@@ -62,15 +86,19 @@ def walk(
     for position, (function, target) in enumerate(zip(functions, targets, strict=True)):
         label = f"the {getattr(target, '__name__', type(target).__name__)} that is given"
         label += f" ({position + 1})" if label in found.parts else ""
-        found.parts[label] = digest(position, found.called(function))
+        found.add_part(label, functools.partial(found.called, function), position)
     found.finish()
     of_code = set(found.parts)
     for name, value in sorted(arguments.items()):
-        found.parts[f"fn_kwargs[{name!r}]"] = digest(name, found.value(value, name))
+        found.add_part(f"fn_kwargs[{name!r}]", functools.partial(found.value, value, name), name)
     found.finish()
     of_arguments = found.parts.keys() - of_code
     found.find_settings()
     found.finish()
+    if any("getsource" in ast.dump(function) for function in found.reached):
+        found.parts["the source that getsource reads"] = digest(
+            [*map(_source, found.definitions())]
+        )
     found.code_labels = found.parts.keys() - of_arguments
     # A field such as `output_dir` comes along in a config. It names no input unless the code uses it.
     spelled = (
@@ -83,9 +111,18 @@ def walk(
         if any(state.stand_in(*variable) for variable in found.variables):
             return walk(functions, arguments, state)
     for name, is_data, is_attribute in found.variables:
-        if is_attribute and name in state.varying and not state.stand_in(name, is_data, True):
+        varies = is_attribute and (name in state.varying or name in found.varying_fields)
+        if varies and not state.stand_in(name, is_data, True):
             found.warnings.add(VARIES.format(f"The attribute {name}"))
     return found
+
+
+def _source(code: Any) -> str:
+    """With its comments, which a prompt may then hold."""
+    try:
+        return inspect.getsource(code)
+    except OSError, TypeError:
+        return ""
 
 
 def _innermost(function: Any) -> Any:

@@ -44,7 +44,7 @@ class Mentions:
 
     def targets_of(self, *ways: str) -> set[str]:
         """Patterns for the absolute paths that it writes to, in these ways or in any."""
-        return {_anywhere(text) for text, way in self.targets.items() if way in ways or not ways}
+        return {anywhere(text) for text, way in self.targets.items() if way in ways or not ways}
 
     def outputs(self, *ways: str) -> set[str]:
         """The targets that it only writes: it spells the paths that fit them in one way."""
@@ -53,7 +53,7 @@ class Mentions:
     def _spellings(self, target: str) -> set[str]:
         found, in_any_folder = set(), f"*/{os.path.basename(target)}"
         for text, last_parts in self.texts.items():
-            if fnmatchcase(_anywhere(text), in_any_folder if text.startswith("*/") else target):
+            if fnmatchcase(anywhere(text), in_any_folder if text.startswith("*/") else target):
                 found |= last_parts
         return found
 
@@ -118,7 +118,7 @@ class Mentions:
             self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
-            self.sources.update(_anywhere(text) for text in passed if os.path.splitext(text)[1])
+            self.sources.update(anywhere(text) for text in passed if os.path.splitext(text)[1])
 
 
 def query_words(tree: ast.AST, look_up: LookUp) -> set[str]:
@@ -135,7 +135,7 @@ def query_words(tree: ast.AST, look_up: LookUp) -> set[str]:
     return {word for call in calls for word in re.findall(r"@?\w+", spell(call.args[0]))}
 
 
-def _anywhere(text: str) -> str:
+def anywhere(text: str) -> str:
     """A pattern for the absolute paths that a text may stand for."""
     return re.sub(r"^(?![/*])(\.\.?/|~/)*", "*/", os.path.normpath(text))
 

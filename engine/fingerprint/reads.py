@@ -9,11 +9,11 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from prefect_chunks.engine.fingerprint import events, modules
-from prefect_chunks.engine.fingerprint.digests import ABSENT, SETTINGS, Digests
+from prefect_chunks.engine.fingerprint import events, modules, references
+from prefect_chunks.engine.fingerprint.digests import ABSENT, Digests
 from prefect_chunks.engine.fingerprint.scope import DATABASE, fits, is_file_name
 from prefect_chunks.engine.fingerprint.writes import Writes
 
@@ -60,8 +60,8 @@ class Recorder:
             self._bind(name, self._whole)
         for variable in self.scope.variables:
             self.observe("got", variable, "__main__", None)
-        for name in filter(SETTINGS, self.scope.named):
-            self._follow(self.scope.path_of(name))
+        for path in self.scope.single_files:
+            self._follow(path)
         events.install()
         events.recorders.add(self)
 
@@ -163,7 +163,7 @@ class Recorder:
             if project.owns(module) or (action == "read" and is_near and "-packages/" not in path):
                 if seen is None:  # What was read before and is not the step's is some row's.
                     seen = set() if name in self._first and name not in self._named else self._whole
-                if SETTINGS(path) and name not in self._first:
+                if name not in self._first:
                     self._follow(path)
                 self._bind(name, seen)
 
@@ -180,14 +180,15 @@ class Recorder:
                 self._bind(self.scope.name_of(file), self._whole)
         self._classes.add((module, name))
 
-    def _follow(self, settings: str) -> None:
-        """A file of settings may name weights or tables, which native code then opens unseen."""
-        with suppress(OSError), open(settings, errors="replace") as file:
-            for text in re.findall(r"""[:=] *["']?([\w./~-]*[./][\w-]+)""", file.read(1 << 16)):
-                path = self.scope.project.local(text)
-                counts = self.scope.counts_in_folder(path) and not self.scope.is_left_out(path)
-                if counts and os.path.exists(path):
-                    self._named.add(self.scope.name_of(text))
+    def _follow(self, file: str) -> None:
+        """Count what a file names as if the code did."""
+        scope = self.scope
+        for text in references.named_by(file, scope.project.local):
+            path, name = scope.project.local(text), scope.name_of(text)
+            counts = os.path.exists(path) and scope.counts_in_folder(path)
+            if counts and name not in self._named and not scope.is_left_out(path):
+                self._named.add(name)
+                self._follow(path)
 
     def _sort_out(self, names: set[str], values: set[str]) -> None:
         """Give each read to the values that are a whole part of its path, or else to the step."""
@@ -228,13 +229,20 @@ class Recorder:
             self._check_unseen(other)
 
     def _named_by(self, cell: Any) -> Iterator[str]:
-        """The files that a value names by itself, or inside a folder that the step names."""
+        """The files that a value names by itself or inside a folder that the step names.
+
+        So do those that differ only by an extension which the code spells, as a picture's mask does.
+        """
         texts = [t for t in _flat([cell]) if type(t) is str and is_file_name(t) and "://" not in t]
+        scope = self.scope
         for path in {os.path.join(folder, t) for t in texts for folder in ("", *self._starts)}:
-            local = self.scope.project.local(path)
+            local = scope.project.local(path)
             may_appear = "/" in path and os.path.isdir(os.path.dirname(local))
-            if (may_appear or os.path.isfile(local)) and local not in self.scope.ignored:
-                yield self.scope.name_of(path)
+            if (may_appear or os.path.isfile(local)) and local not in scope.ignored:
+                yield scope.name_of(path)
+            for other in (os.path.splitext(path)[0] + extension for extension in scope.extensions):
+                if os.path.isfile(beside := scope.project.local(other)):
+                    yield from () if beside in scope.ignored else [scope.name_of(other)]
 
     def _bind(self, name: str, names: set[str]) -> None:
         self._digest(name)

@@ -13,6 +13,7 @@ _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
     r"|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
 )
+_VARYING = {"time", "monotonic", "perf_counter", "now", "utcnow", "uuid1", "uuid4"}
 _OF_STRUCT = ("tag", "tag_field", "array_like", "omit_defaults", "forbid_unknown_fields")
 
 
@@ -55,6 +56,15 @@ def variables(kind: type) -> Iterator[str]:
     for name, field in fields.items() if "env_prefix" in config else ():
         aliases = getattr(field.validation_alias, "choices", [field.validation_alias or name])
         yield from (config["env_prefix"] + name, *map(str, aliases))
+
+
+def varying_fields(kind: type) -> Iterator[str]:
+    own = vars(kind)
+    for name, field in own.get("__dataclass_fields__", own.get("__pydantic_fields__", {})).items():
+        make = field.default_factory
+        names = getattr(getattr(make, "__code__", None), "co_names", ())
+        if not _VARYING.isdisjoint([getattr(make, "__name__", ""), *names]):
+            yield name
 
 
 def _is_typed(member: Any) -> bool:

@@ -8,7 +8,7 @@ import glob
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from stat import S_ISREG
@@ -17,6 +17,7 @@ from typing import Any
 from prefect_chunks.engine.fingerprint import modules
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.databases import Statements, tables_of
+from prefect_chunks.engine.fingerprint.mentions import anywhere
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
@@ -39,7 +40,8 @@ class Scope:
         """`ignored` are the absolute paths of the job's source, output and checkpoints."""
         found, self.code_version = fingerprint.found, fingerprint.code_version
         self.project, self.mentions = found.project, found.mentions
-        self.label, self.definitions = next(iter(found.parts), ""), found.definitions()
+        self.label = next(iter(found.parts), "")
+        self.definitions = {(code.__module__, code.__qualname__) for code in found.definitions()}
         self.ignored, self.began_ns = frozenset(ignored), time.time_ns()
         self.texts = found.texts | self.mentions.texts.keys()
         self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
@@ -71,6 +73,8 @@ class Scope:
             text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)
         }
         paths |= {text for text in self.mentions.probed if "*" not in text}
+        patterns = {text for text in spelled if anywhere(text) not in self.mentions.targets_of()}
+        paths |= _in_current_folder(patterns, texts)
         programs = (path for path in paths if path.endswith(".py") and os.path.isfile(path))
         roots = self.project.import_roots
         paths |= {
@@ -78,6 +82,9 @@ class Scope:
             for file in modules.with_imports([*programs, *modules.named_in(texts, roots)], roots)
             if os.path.relpath(file) not in paths
         }
+        files = map(self.project.local, filter(is_file_name, paths))
+        self._in_cache = {p for p in files if p.startswith(f"{self.project.root}/.cache/")}
+        """The files that it names in the project's `.cache`, the rest of which is left out."""
         self.named = {
             self.name_of(path): any(self.files(self.project.local(path)))
             for path in paths
@@ -87,6 +94,9 @@ class Scope:
         local = {name: self.path_of(name) for name in self.named}
         self.folders = {name: at for name, at in local.items() if "*" in at or os.path.isdir(at)}
         self.single_files = {*local.values()} - {*self.folders.values()}
+        ends = (t.removeprefix("*") for t in spelled if re.fullmatch(r"\*?\.[A-Za-z]\w*", t))
+        self.extensions = set() if self.mentions.targets_of("native", "program") else set(ends)
+        """Those by which it may turn a row's path into that of another file to read."""
         self.sql = Statements(self.texts - self.mentions.of_setup)
 
     def tables(self) -> set[str]:
@@ -102,7 +112,8 @@ class Scope:
         return self.project.local(name.partition(":")[2])
 
     def is_left_out(self, path: str) -> bool:
-        return self.project.is_machines(path) or not self.ignored.isdisjoint(lineage(path))
+        is_machines = self.project.is_machines(path) and path not in self._in_cache
+        return is_machines or not self.ignored.isdisjoint(lineage(path))
 
     def counts_in_folder(self, path: str) -> bool:
         """Hidden files, logs, and the files that the code only writes do not."""
@@ -144,6 +155,19 @@ def listing(url: str, options: Mapping[str, Any]) -> tuple[Folder, dict[str, Sta
     parent, name = open_parent(url, options)
     stat, folder = parent.url != "s3://" and parent.stat(name), open_folder(url, options)
     return (parent, {name: stat}) if stat else (folder, folder.list())
+
+
+def _in_current_folder(patterns: Iterable[str], texts: Container[str]) -> set[str]:
+    """What texts such as `labels_*.csv` name. A bare `*.csv` names those whose stems are texts."""
+    found = set()
+    for pattern in patterns:
+        if "*" in pattern and re.fullmatch(r"[\w*-][\w.*-]*", pattern) and is_file_name(pattern):
+            files = glob.glob(pattern)
+            if os.path.splitext(pattern)[0].strip("*._-"):
+                found |= {pattern} if files else set()
+            else:
+                found |= {file for file in files if os.path.splitext(file)[0] in texts}
+    return found
 
 
 def _paths(texts: Iterable[str], folders: Sequence[str]) -> set[str]:

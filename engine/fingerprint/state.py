@@ -39,6 +39,8 @@ class Uses:
         self.written: list[str] = []
         self.fed: set[str] = set()
         """Written with what the function was given, and not as a cache is: under a key, computed."""
+        self.stamped: set[str] = set()
+        """Filled with entries that hold a time or a random id, as a history is."""
         unread: set[ast.AST] = set()
         for target, node in [(t, n) for n in nodes for t in _targets(n)]:
             name, value = name_of(target), getattr(node, "value", None) or node
@@ -53,6 +55,8 @@ class Uses:
                 self.written.append(name)
             if local & _names(node) and (not is_keyed or name_of(value) in {*given, "len"}):
                 self.fed.add(name)
+            if isinstance(node, ast.Call) and is_varying(node):
+                self.stamped.add(name)
             if not isinstance(node, ast.Call) or node in statements:
                 unread.update(part for part in ast.walk(target) if name_of(part) == name)
         loads = [n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and n not in unread]
@@ -83,15 +87,20 @@ class State:
         self._step = [found for found in every if not found.title.endswith("init__")]
         self._read = unseen.union(*(found.read for found in every))
         self.varying = {name for found in every for name, v in found.assigned if is_varying(v)}
+        self._stamped = {name for found in every for name in found.stamped}
         self.written = {name for found in self._step for name in found.written}
 
     def stand_in(self, name: str, is_data: bool, is_attribute: bool) -> str | None:
         """What counts in place of a variable's value, or None if the value does."""
         # A library that is handed an object may read any attribute of it.
-        if is_data and name not in self._read and (not is_attribute or name in self.varying):
+        varies = name in self.varying or name in self._stamped
+        if is_data and name not in self._read and (varies or not is_attribute):
             return "unread"
+        return self._start(name) if self.is_written_by_calls(name) else None
+
+    def is_written_by_calls(self, name: str) -> bool:
         writers = self._callers({u.title for u in self._step if name in u.written}, "read")
-        return self._start(name) if writers & self._roots else None
+        return bool(writers & self._roots)
 
     def _start(self, name: str) -> str | None:
         """The literal that a variable starts as, if only the step's calls change it from there."""

@@ -18,11 +18,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from pathlib import PurePath
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
+from prefect_chunks.engine.fingerprint.syntax import texts_of
 from prefect_chunks.storage import redact
 from prefect_chunks.storage.checksums import checksum, digest
 
@@ -39,6 +40,7 @@ _INERT = re.compile(
 _PASSING = re.compile(
     r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|connection_pool|auth|credentials|call_count"
     r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|_pool"
+    r"|cv_results_|refit_time_"
 )
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
 # Objects whose content cannot be told from their state, so that the statements that filled them count.
@@ -80,7 +82,13 @@ class ValueHasher(ABC):
         self.holders: list[Any] = []
         """The objects that lead to the one that is being hashed, outermost first."""
         self._seen: dict[int, tuple[Any, str]] = {}
+        self._spelled = cache(lambda pattern: any(map(re.compile(pattern).search, self.sources)))
         self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """The text of each of the project's modules that is loaded."""
+        return [text for names in self.project.namespaces() for text in texts_of(names)]
 
     @abstractmethod
     def code(self, value: Any) -> Any:
@@ -156,7 +164,7 @@ class ValueHasher(ABC):
         if self.is_record(value):
             is_native = inspect.getattr_static(kind, "__new__") is not object.__new__
             native = self._reduced(value) if is_native else None
-            return [self.value(kind), native, self.members(attributes(value))]
+            return [self.value(kind), native, self.members(self._fields(value))]
         self.packages.add(names[0].partition(".")[0])
         if names[0] in _READERS and getattr(value, "mode", "") in ("r", "rb"):
             return self.value(value.name)
@@ -167,6 +175,15 @@ class ValueHasher(ABC):
         if is_inert or _INERT.fullmatch(names[0]):
             return "inert"
         return [kind.__name__, self._state(value)]
+
+    def _fields(self, value: Any) -> dict[str, Any]:
+        """The `attributes` of the user's object, and the rest if the project sets or reads that."""
+        found, held = attributes(value), getattr(value, "__dict__", {})
+        for name in sorted(held.keys() - found.keys()):  # Of a cached property.
+            found |= {name: held[name]} if self._spelled(rf"\.{name} *=[^=]") else {}
+        if is_a(value, "pydantic.BaseModel") and self._spelled("exclude_unset|fields_set"):
+            found["model_fields_set"] = sorted(value.model_fields_set)
+        return found
 
     def _state(self, value: Any) -> Any:
         """What counts of a library's object."""

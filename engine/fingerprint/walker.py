@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -62,9 +62,14 @@ class Walker(ValueHasher):
         self.unseen: set[str] = set()
         """The names that are used other than by the code that was `reached`."""
         self.variables: set[tuple[str, bool, bool]] = set()
+        self.attributes: dict[str, set[str]] = defaultdict(set)
+        """By label, the names of the attributes of the user's objects in that part."""
+        self.varying_fields: set[str] = set()
+        """Those whose default is a time or a random id."""
         self.caches: dict[str, Callable[[], Any]] = {}
         """By label, how to get each variable whose content the step's calls fill."""
         self._references: dict[Any, Any] = {}
+        self._label = ""
         self._names, self._waiting = Counter[str](), deque[Any]()
 
     def _part(self, key: Any, name: str, home: Any, describe: Callable[[], Any]) -> Any:
@@ -75,20 +80,28 @@ class Walker(ValueHasher):
             self._waiting.append((name, self._names[name], home, describe, self.holders[-8:]))
         return self._references[key]
 
+    def add_part(self, label: str, describe: Callable[[], Any], *salt: Any) -> None:
+        self._label = label
+        self.parts[label] = digest(*salt, describe())
+
     def finish(self) -> None:
         """Hash the parts that were referred to, in turn, since chains of calls can be very long."""
         while self._waiting:
             name, count, home, describe, self.holders = self._waiting.popleft()
             label = f"{name} ({count})" if count > 1 else name
-            self.parts[label] = digest(name, count, describe())
+            self.add_part(label, describe, name, count)
             if home != "__main__" and home in sys.modules and self.project.owns(home):
                 self.homes[label] = home
         self.holders = []
 
-    def definitions(self) -> set[tuple[str, str]]:
-        """The module and qualified name of each of the project's functions and classes that counts."""
-        found = (key for key in self._references if isinstance(key, FunctionType | type))
-        return {(code.__module__, code.__qualname__) for code in found}
+    def definitions(self) -> list[Any]:
+        """The project's functions and classes that count."""
+        return [key for key in self._references if isinstance(key, FunctionType | type)]
+
+    def written_by_calls(self, label: str) -> set[str]:
+        """The attributes in a part that a call for a row may write."""
+        state = self.state
+        return set(filter(state.is_written_by_calls, self.attributes[label])) if state else set()
 
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
@@ -118,11 +131,13 @@ class Walker(ValueHasher):
         return self._part(value, value.__name__, home, partial(self._class, value))
 
     def members(self, members: Names) -> Any:
+        self.attributes[self._label].update(members)
         return [[k, self._stand_in(k, v, True) or self.value(v, k)] for k, v in members.items()]
 
     def _class(self, kind: type) -> Any:
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
         self.mentions.variables.update(schemas.variables(kind))
+        self.varying_fields.update(schemas.varying_fields(kind))
         made_by = [type(kind)] if self.project.owns(type(kind).__module__) else []
         head = [kind.__name__, kind.__bases__, [*schemas.options(kind), *made_by]]
         return [

@@ -10,6 +10,7 @@ import shutil
 import textwrap
 
 import edit_cases as cases
+import hidden_cases
 import pytest
 import setup_cases
 from jobs import environment, run, script
@@ -51,8 +52,8 @@ LIBRARIES = ["datasets", "prefect_chunks.engine.run"]
 LIBRARIES += ["anthropic", "boto3", "openai", "pydantic_settings", "sklearn.linear_model"]
 # The first test waits for all runs.
 pytestmark = pytest.mark.timeout(900)
-CHANGES_ROWS = cases.CHANGES_ROWS | setup_cases.CHANGES_ROWS
-LEAVES_ROWS = cases.LEAVES_ROWS | setup_cases.LEAVES_ROWS
+CHANGES_ROWS = cases.CHANGES_ROWS | hidden_cases.CHANGES_ROWS | setup_cases.CHANGES_ROWS
+LEAVES_ROWS = cases.LEAVES_ROWS | hidden_cases.LEAVES_ROWS | setup_cases.LEAVES_ROWS
 SET_UP = setup_cases.CHANGES_ROWS | setup_cases.LEAVES_ROWS
 IN_WORKERS = [
     "a file that is copied to a temporary folder",

@@ -82,6 +82,14 @@ def test_one_replaced_or_new_file_costs_one_call(load, way, workers):
     assert outcome([*rows, table(4, 4)], f, **options) == (1, [0, 1, 7, 3, 4])
 
 
+def test_a_file_beside_the_one_that_a_row_names_costs_that_row(load):
+    f = load("def f(row): return {'v': v_in(Path(row['picture']).with_suffix('.csv'))}")
+    rows = [{"picture": table(n, n)["path"].replace(".csv", ".jpg")} for n in range(3)]
+    assert outcome(rows, f) == (3, [0, 1, 2])
+    table(1, 7)
+    assert outcome(rows, f) == (1, [0, 7, 2])
+
+
 def test_a_file_behind_a_cache_binds_every_row_that_names_it(load):
     f = load(
         "@functools.cache\ndef read(n): return int(open(f'tables/{n}.csv').read()[2:])\n"
@@ -401,6 +409,16 @@ def test_an_attribute_that_differs_in_every_process_is_named(load):
     )
     [warning] = Fingerprint([f], {}).warnings
     assert warning.startswith("The attribute day differs in every process")
+
+
+def test_a_field_whose_default_is_a_time_is_named(load):
+    f = load(
+        "import dataclasses\n@dataclasses.dataclass\nclass Example:\n text: str\n"
+        " at: float = dataclasses.field(default_factory=time.time)\n"
+        "ONE = [Example('a')]\ndef f(row): return ONE[0].text"
+    )
+    [warning] = Fingerprint([f], {}).warnings
+    assert warning.startswith("The attribute at differs in every process")
 
 
 def test_libraries_are_listed_by_the_names_that_install_them(load):

@@ -102,6 +102,18 @@ def two_jobs(statement):
     )
 
 
+def sharing_an_object(first, second):
+    """As `two_jobs`, where each calls some methods of one object."""
+    return (
+        "class Client:\n def __init__(self): self.used, self.seen, self.words = 0, {}, []\n"
+        " def ask(self, n): self.used += n + 1; return self.seen.setdefault(n, n)\n"
+        " def learn(self, n): self.words.append(n)\n"
+        " def known(self): return self.words\n"
+        f"client = Client()\ndef f(row): {first}\ndef g(row): return {second}\n"
+        "run(f, calls=3 * (sys.argv[1] == 'a'))\nrun(g)"
+    )
+
+
 # A script, its argument in each of several processes, and which of the versions are equal.
 CASES = {
     "a later cell": (cells(A + F, GO, B, GO, A, GO), "a", "010"),
@@ -214,6 +226,16 @@ CASES = {
     "a shared counter": (two_jobs("helpers.calls += 1"), "ab", "0101"),
     "a shared log": (two_jobs("helpers.LOG.append(row)"), "ab", "0101"),
     "shared totals": (two_jobs("helpers.TOTALS['rows'] += 1"), "ab", "0101"),
+    "a shared object's counter and cache": (
+        sharing_an_object("client.ask(row['n'])", "client.ask(-1)"),
+        "ab",
+        "0101",
+    ),
+    "a shared object that one job fills for the other": (
+        sharing_an_object("client.learn(client.ask(row['n']))", "client.ask(-1), client.known()"),
+        "ab",
+        "0102",
+    ),
     "a counter that is read": (
         "def f(row): helpers.calls += 1; return helpers.calls\n"
         "helpers.calls = ord(sys.argv[1])\n" + GO,

@@ -1,0 +1,39 @@
+"""The files that a step's other files name, which it may use without being seen to open them.
+
+Native code opens the weights that settings name, and the tables of a query. A template that was
+loaded before the run does not open its includes again.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from prefect_chunks.engine.fingerprint.digests import SETTINGS
+
+_TEMPLATE = re.compile(r".*\.(j2|jinja2?|tmpl|html|md|txt)").fullmatch
+_INCLUDED = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)""").findall
+_ASSIGNED = re.compile(r"""[:=] *["']?([\w./~-]+)""").findall
+_QUOTED = re.compile(r"'([^'\s]+\.\w+)'").findall
+_MOST_READ = 1 << 16
+
+
+def named_by(path: str, local: Callable[[str], str]) -> Iterator[str]:
+    """Paths that may not exist. `local` makes one absolute."""
+    if path.endswith(".sql"):
+        yield from _QUOTED(_head(path))
+    elif SETTINGS(path):
+        values = set(_ASSIGNED(_head(path)))
+        paths = {value for value in values if re.search(r"[./][\w-]+$", value)}
+        folders = [v for v in values if v.strip("./") and os.path.isdir(local(v))]
+        yield from paths
+        yield from (os.path.join(folder, name) for folder in folders for name in paths)
+    elif _TEMPLATE(path):
+        for name in _INCLUDED(_head(path)):
+            yield from (name, os.path.join(os.path.dirname(path), name))
+
+
+def _head(path: str) -> str:
+    with suppress(OSError), open(path, errors="replace") as file:
+        return file.read(_MOST_READ)
+    return ""

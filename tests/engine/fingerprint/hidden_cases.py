@@ -1,0 +1,105 @@
+"""Projects as in `edit_cases`, in which no call is seen to open the file or read the value that counts."""
+
+from edit_cases import NATIVE, RATES
+
+TRIED = "\nf({'index': 0})"
+TEMPLATE = """
+import jinja2
+ENV = jinja2.Environment(loader=jinja2.FileSystemLoader('.'))
+def f(row): return ENV.get_template('p.j2').render()"""
+CACHED = (
+    "@functools.cache\ndef load(name): return open(f'{}').read()\ndef f(row): return load('ask')"
+)
+HISTORY = """
+class Model:
+    def __init__(self): self.history = []
+    def ask(self, text):
+        self.history.append({'at': time.time(), 'text': text})
+        return %s
+M = Model()
+M.ask('«a¦b»')
+def f(row): return M.ask('q')"""
+
+CHANGES_ROWS = {
+    "what a template includes through another, after a trial": {
+        "job.py": TEMPLATE + TRIED,
+        "p.j2": "{% include 'q.j2' %}",
+        "q.j2": "{% include 'r.txt' %}",
+        "r.txt": "«a¦b»",
+    },
+    "a prompt with a computed name, after a trial": {
+        "job.py": CACHED.format("{name}_prompt.txt") + TRIED,
+        "ask_prompt.txt": "«a¦b»",
+    },
+    "a prompt with a computed stem, after a trial": {
+        "job.py": CACHED.format("{name}.txt") + TRIED,
+        "ask.txt": "«a¦b»",
+    },
+    "a table with a computed name": {
+        "job.py": NATIVE + "def f(row): return rate(f'rates_{len(row)}.csv')",
+        "rates_1.csv": RATES,
+    },
+    "a table whose folder and name are two settings": {
+        "job.py": NATIVE + "def f(row): return rate(Path(*json.load(open('c.json')).values()))",
+        "c.json": '{"folder": "tables", "file": "rates.csv"}',
+        "tables/rates.csv": RATES,
+    },
+    "a table that a file of SQL names": {
+        "job.py": "import duckdb\ndef f(row): return duckdb.sql(open('q.sql').read()).fetchall()",
+        "q.sql": "select * from 'tables/rates.csv'",
+        "tables/rates.csv": RATES,
+    },
+    "a file that is named in the project's hidden cache": {
+        "job.py": "def f(row): return open('.cache/terms.txt').read()",
+        ".cache/terms.txt": "«a¦b»",
+    },
+    "a cached property that the script sets": """
+        class Asker:
+            @functools.cached_property
+            def prompt(self): return 'default'
+            def __call__(self, row): return self.prompt
+        f = Asker()
+        f.prompt = '«a¦b»'
+        """,
+    "a field that is set to its default": """
+        import pydantic
+        class Options(pydantic.BaseModel): top_p: float = 1.0
+        OPTIONS = Options(«¦top_p=1.0»)
+        def f(row): return OPTIONS.model_dump(exclude_unset=True)
+        """,
+    "a comment in source that the prompt quotes": {
+        "job.py": "import inspect, pk\ndef f(row): return inspect.getsource(pk.Reply)",
+        "pk.py": "class Reply:\n    score: int  # 1 to «5¦10»",
+    },
+    "a tokenizer's token in the environment": {
+        "job.py": "def f(row): return os.environ['EOS_TOKEN']",
+        "$EOS_TOKEN": "«endoftext¦endofturn»",
+    },
+    "a history that the step reads": HISTORY % "self.history[0]['text']",
+}
+LEAVES_ROWS = {
+    "a history that the step only adds to": HISTORY % "text",
+    "another file with the extension of a computed name": {
+        "job.py": CACHED.format("{name}.txt"),
+        "ask.txt": "a",
+        "notes.txt": "«a¦b»",
+    },
+    "outputs with computed names in the current folder": """
+        def f(row):
+            Path(f"out_{row['index']}.txt").write_text(str(time.time()))
+            return 1
+        """,
+    "a hidden cache that the step fills": """
+        def f(row):
+            os.makedirs('.cache', exist_ok=True)
+            seen = open('.cache/seen.txt').read() if os.path.exists('.cache/seen.txt') else ''
+            Path('.cache/seen.txt').write_text(seen + 'x')
+            return 1
+        """,
+    "the times of a grid search": """
+        from sklearn.linear_model import Ridge
+        from sklearn.model_selection import GridSearchCV
+        M = GridSearchCV(Ridge(), {'alpha': [1, 2]}, cv=2).fit([[n] for n in range(8)], range(8))
+        def f(row): return float(M.predict([[1]])[0])
+        """,
+}
