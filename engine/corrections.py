@@ -96,7 +96,10 @@ def redo(
         for chunks in reversed(steps[position + 1 :]):
             rows = _behind(chunks, rows, errors)[1]
         calls = _behind(steps[position], rows, False)[0]
-        fingerprints = {record.fingerprint for record in history.records if record.name == name}
+        # A record with this step beside it is of another one, which had the name at the time.
+        own = steps[position][-1].section.fingerprint
+        records = (r for r in history.records if r.name == name and own not in r.beside.values())
+        fingerprints = {record.fingerprint for record in records}
         earlier = _with_keys(job, fingerprints, calls["key"][:, 0])
         used = np.concatenate([ledger.calls["id"] for ledger in readable_ledgers(steps[position])])
         ids = [history.retired_ids, calls["id"], np.setdiff1d(earlier, used)]

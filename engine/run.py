@@ -16,7 +16,7 @@ from prefect_chunks.engine.execution.fanout import fan_out
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.observer import Observer, Progress, Tasks
 from prefect_chunks.engine.planning import reasons
-from prefect_chunks.engine.planning.accepting import accept_pending
+from prefect_chunks.engine.planning.accepting import accept_pending, confirm_if_used
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
@@ -100,6 +100,7 @@ def _run(
         step = StepState(plan.of_step(identity, chunks), executor.shared)
         state.steps.append(step)
         planned += step.plan.keys
+        confirm_if_used(plan.history, step.plan)
         _refuse_paying_again(plan, step.plan, identity in accepted)
         _announce(state, plan, observer)
         if step.plan.todo:

@@ -79,14 +79,22 @@ def keep(job: Job, leaving: Sequence[StoredChunk], map_all: ParallelMap) -> int:
 
 
 def _unused(leaving: Sequence[StoredChunk], live: Sequence[StoredChunk]) -> Iterable[_Unused]:
-    published = {saved.section.ledger.checksum for saved in live}
-    distinct = {saved.section.ledger.checksum: saved for saved in leaving if saved.section.calls}
-    by_fingerprint: dict[str, list[StoredChunk]] = defaultdict(list)
-    for checksum, saved in distinct.items():
-        if checksum not in published:
-            by_fingerprint[saved.section.fingerprint].append(saved)
-    for fingerprint, chunks in by_fingerprint.items():
-        sharing = related((s for s in live if s.section.fingerprint == fingerprint), chunks)
+    """A result that was accepted for other code or files is unused too, since a run may go back."""
+    by_maker: dict[Any, dict[str, StoredChunk]] = defaultdict(dict)
+    for saved in (saved for saved in leaving if saved.section.calls):
+        section = saved.section
+        maker = section.fingerprint, frozenset(section.reads.items())
+        by_maker[maker][section.ledger.checksum] = saved
+    for (fingerprint, reads), distinct in by_maker.items():
+        alike = [
+            saved
+            for saved in live
+            if saved.section.fingerprint == fingerprint
+            if all(saved.section.reads.get(name, held) == held for name, held in reads)
+        ]
+        published = {saved.section.ledger.checksum for saved in alike}
+        chunks = [saved for checksum, saved in distinct.items() if checksum not in published]
+        sharing = related(alike, chunks)
         if not sharing:
             yield from ((saved, range(saved.section.calls)) for saved in chunks)
             continue

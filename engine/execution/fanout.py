@@ -27,6 +27,10 @@ from prefect_chunks.storage.wording import counted, dollars
 
 MOST_FAILURES_IN_A_ROW = 8
 _ROUNDING = 1e-9  # Ten calls of $0.10 add up to a little less than $1.
+_WRITTEN_EARLIER = (
+    "If an earlier step wrote that file, its stored result still names it. Use `redo` on that step, "
+    "or refresh=True, to have it written again."
+)
 _PROGRESS_SECONDS = 0.05  # Rows that finish inside a chunk make room for more, so it is looked for.
 
 
@@ -170,6 +174,8 @@ def _failure(step: StepState, state: RunState) -> str:
         lines += [f"{len(alike)} more failed with the same error."] if alike else []
     if others := sum(map(len, list(by_cause.values())[6:])):
         lines += ["", f"And {others} more, with other errors."]
+    if step.plan.identity.position and "FileNotFoundError" in "".join(problems[:1]):
+        lines += ["", _WRITTEN_EARLIER]
     lines.append("")
     return "\n".join([*lines, _how_to_resume(state)])
 

@@ -8,6 +8,7 @@ from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.planning.history import Acceptance, StepHistory, StepRecord, is_todays
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
+from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.storage.errors import UsageError
 
@@ -44,7 +45,7 @@ def _accept(
     asked, history.accepting = set(history.accepting), []
     for identity in steps:
         if not identity.step.service:  # Another column of messages is another request.
-            _follow_columns(history, identity, steps)
+            _follow_columns(history, identity)
     if not asked:
         return []
     names = [identity.step.name for identity in steps]
@@ -53,50 +54,57 @@ def _accept(
             f"accept named the step {unknown[0]!r}, but the job has {', '.join(names)}. No call was "
             "made. Accept again with one of those."
         )
-    earlier = {id(i): _earlier(history, i, steps, generation) for i in steps}
-    chosen = [i for i in steps if i.step.name in asked and earlier[id(i)]]
+    earlier = {id(i): _earlier(history, i, generation) for i in steps}
+    chosen = [i for i in steps if earlier[id(i)] and i.step.name in asked]
     if asked == {""}:
-        chosen = [i for i in steps if earlier[id(i)] and not _has_finished(history, i, steps)]
-        if len(chosen) > 1:
-            raise UsageError(
-                f"Several steps have changed ({', '.join(i.step.name for i in chosen)}), and accept "
-                "named none. No call was made. Accept each one whose results should stay, as in "
-                f"accept(output, step={chosen[0].step.name!r}) or with --step, and run again."
-            )
+        chosen = [i for i in steps if earlier[id(i)] and not _has_finished(history, i)]
+    if asked == {""} and len(chosen) > 1:
+        raise UsageError(
+            f"Several steps have changed ({', '.join(i.step.name for i in chosen)}), and accept "
+            "named none. No call was made. Accept each one whose results should stay, as in "
+            f"accept(output, step={chosen[0].step.name!r}) or with --step, and run again."
+        )
     pairs = [(identity, record) for identity in chosen if (record := earlier[id(identity)])]
     for identity, record in pairs:
         _require_acceptable(history, record, identity, store)
-        _require_confirmed(history, record, identity, steps)
+        _require_confirmed(history, record, identity)
     for identity, record in pairs:
         own = history.accepted.setdefault(identity.fingerprint, [])
         found = [
             Acceptance(record.fingerprint, record.keying),
             *history.accepted.get(record.fingerprint, []),
         ]
-        own += [new for old in found if (new := _as_of_now(old, record, identity)) not in own]
+        new = [now for old in found if (now := _as_of_now(old, record, identity)) not in own]
+        own += [replace(one, is_tentative=_has_finished(history, identity)) for one in new]
     return chosen
 
 
-def _follow_columns(history: StepHistory, identity: Identity, steps: Sequence[Identity]) -> None:
+def confirm_if_used(history: StepHistory, plan: StepPlan) -> None:
+    """A step that has run to its end with today's code may have been named by mistake.
+
+    So its older results are accepted only if this run has a use for some.
+    """
+    if own := history.accepted.get(plan.identity.fingerprint):
+        own[:] = [
+            replace(a, is_tentative=False) for a in own if plan.accepted or not a.is_tentative
+        ]
+
+
+def _follow_columns(history: StepHistory, identity: Identity) -> None:
     """A pinned step keeps its results also when its code comes to read other columns."""
-    for record in history.of(identity, steps)[:1]:
+    for record in history.of(identity)[:1]:
         if record.fingerprint == identity.fingerprint and record.keying != identity.keying:
             found = Acceptance(record.fingerprint, record.keying)
             history.accepted.setdefault(identity.fingerprint, []).append(found)
 
 
-def _has_finished(history: StepHistory, identity: Identity, steps: Sequence[Identity]) -> bool:
-    return any(r.finished and is_todays(r, identity) for r in history.of(identity, steps)[:1])
+def _has_finished(history: StepHistory, identity: Identity) -> bool:
+    return any(r.finished and is_todays(r, identity) for r in history.of(identity)[:1])
 
 
-def _earlier(
-    history: StepHistory,
-    identity: Identity,
-    steps: Sequence[Identity],
-    generation: str,
-) -> StepRecord | None:
+def _earlier(history: StepHistory, identity: Identity, generation: str) -> StepRecord | None:
     """The step's latest version, other than today's."""
-    records = history.of(identity, steps)
+    records = history.of(identity)
     records += [r for r in history.records if r.keying.format == 1 and r not in records]
     others = (r for r in records if r.generation == generation and not is_todays(r, identity))
     return next(others, None)
@@ -122,11 +130,9 @@ def _require_acceptable(
         )
 
 
-def _require_confirmed(
-    history: StepHistory, record: StepRecord, identity: Identity, steps: Sequence[Identity]
-) -> None:
+def _require_confirmed(history: StepHistory, record: StepRecord, identity: Identity) -> None:
     """Stop once if more has changed than the user may have had in mind."""
-    latest = [own for own in history.of(identity, steps)[:1] if is_todays(own, identity)]
+    latest = [own for own in history.of(identity)[:1] if is_todays(own, identity)]
     was_stopped = any(not (own.run or own.finished) for own in latest)
     changed = identity.changed(identity.counted(record.reads))
     files = [describe(name) for name in changed if not name.endswith(".py")]

@@ -5,7 +5,6 @@ accepted results that it has not copied yet, forgets a `redo` that it has not ca
 a service's steps in their order, and knows a pinned step by its name.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -43,6 +42,8 @@ class StepRecord(msgspec.Struct):
     functions: int | None = None
     following: int = 0
     """How many functions it had, if that is known, and how many steps came after it."""
+    beside: dict[str, str] = {}
+    """The job's other steps, by name, with their fingerprints."""
 
     def has_functions_of(self, identity: Identity) -> bool:
         """Whether the step is known to have as many functions, or might in format 1."""
@@ -62,6 +63,7 @@ class Acceptance(msgspec.Struct):
     """For each file or variable that had changed: its digest in those results, and when accepted."""
     input: str = ""
     """If their keys lack a column that the step now reads, a digest of its input when accepted."""
+    is_tentative: bool = False
 
     def covers(self, section: Section, identity: Identity) -> bool:
         reads = identity.counted(section.reads)
@@ -100,13 +102,13 @@ class StepHistory(msgspec.Struct):
     def retired_ids(self) -> Any:
         return np.frombuffer(self.retired, "<u8")
 
-    def of(self, identity: Identity, job: Sequence[Identity]) -> list[StepRecord]:
+    def of(self, identity: Identity) -> list[StepRecord]:
         """A step's records, the latest first: those of its name, or of a lost name in its place."""
-        names = {other.step.name for other in job}
+        name = identity.step.name
 
         def is_its(record: StepRecord) -> bool:
-            renamed = record.name not in names and record.position == identity.position
-            return renamed or record.name == identity.step.name
+            is_lost = record.name not in identity.beside and record.position == identity.position
+            return record.name == name or (is_lost and name not in record.beside)
 
         return list(filter(is_its, reversed(self.records)))
 
@@ -130,6 +132,7 @@ class StepHistory(msgspec.Struct):
             "" if finished else run,
             len(step.functions),
             identity.following,
+            identity.beside,
         )
         same = [old for old in self.records if is_todays(old, identity)]
         if same and identity.pinned:

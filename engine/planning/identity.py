@@ -27,6 +27,8 @@ class Identity:
     settings: dict[str, str]
     """The options that shape results, by name."""
     fingerprint: str = ""
+    beside: dict[str, str] = field(default_factory=dict)
+    """The job's other steps, by name, with their fingerprints."""
     _now: dict[str, str] = field(default_factory=dict)
 
     @property

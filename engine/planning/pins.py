@@ -1,11 +1,10 @@
-"""Telling a job's steps apart where their fingerprints alone do not.
+"""Telling pinned steps apart.
 
 `version="1"` takes the place of a step's code, and another step may have that version too, now or
 later. So each pinned step has a mark, which it keeps through edits, moves and a change of name.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -26,8 +25,8 @@ class Pin(msgspec.Struct):
     """None once it has left the job."""
 
 
-def tell_apart(steps: Sequence[Identity], pins: list[Pin]) -> None:
-    """Make the fingerprints distinct, other than those of services, and bring `pins` up to date."""
+def mark_pinned(steps: Sequence[Identity], pins: list[Pin]) -> None:
+    """Add its mark to the fingerprint of each pinned step, and bring `pins` up to date."""
     own = [step for step in steps if not step.step.service]
     # The `code_version` of a plan stands for the first step's code, and so for its results.
     pinned = [s for s in own if s.pinned and (s.position or not _IS_CODE_VERSION(s.pinned))]
@@ -41,12 +40,6 @@ def tell_apart(steps: Sequence[Identity], pins: list[Pin]) -> None:
         marks.add(mark)
         pins.append(Pin(mark, step.step.name, _code(step), step.position))
         step.fingerprint = digest(step.fingerprint, mark)
-
-    seen = Counter[str]()
-    for step in own:  # One function may be used twice.
-        seen[step.fingerprint] += 1
-        if seen[step.fingerprint] > 1:
-            step.fingerprint = digest(step.fingerprint, seen[step.fingerprint])
 
 
 def _code(step: Identity) -> str:

@@ -15,7 +15,7 @@ from prefect_chunks.engine.planning.columns import columns_to_fill
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
 from prefect_chunks.engine.planning.origins import Origins
-from prefect_chunks.engine.planning.pins import tell_apart
+from prefect_chunks.engine.planning.pins import mark_pinned
 from prefect_chunks.engine.planning.services import cost_today, number_services
 from prefect_chunks.engine.planning.source import PlanCache, cut_source
 from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
@@ -49,8 +49,11 @@ class Plan:
         self._started_generation = job.generation()
 
         self.steps = identify(spec, inputs, generation, self.known)
-        tell_apart(self.steps, self.history.pins)
+        mark_pinned(self.steps, self.history.pins)
+        _number_repeated(self.steps, self.history.records)
         number_services(self.steps, self.history.services)
+        for step in self.steps:
+            step.beside = {s.step.name: s.fingerprint for s in self.steps if s is not step}
         self.source = cut_source(
             inputs,
             spec.options.chunk_size,
@@ -73,7 +76,7 @@ class Plan:
                 StepRecord("", 0, fingerprint, self.job.generation(), Keying(None, format=1))
             )
         for step in self.steps:
-            for record in self.history.of(step, self.steps)[:1]:
+            for record in self.history.of(step)[:1]:
                 for saved in self.store.recent(record.fingerprint) if record.run else ():
                     if f"-{record.run}-" in saved.name:
                         record.reads = saved.section.reads | record.reads
@@ -133,7 +136,7 @@ class Plan:
 
     def usual_cost(self, step: Identity) -> float | None:
         """The dollars a call of a step's stored results, or else of its latest earlier version's."""
-        earlier = (self.store.recent(r.fingerprint) for r in self.history.of(step, self.steps))
+        earlier = (self.store.recent(r.fingerprint) for r in self.history.of(step))
         for chunks in chain([self.store.everything(step.fingerprint)], earlier):
             if calls := sum(saved.section.calls for saved in chunks):
                 today = cost_today(service, chunks) if (service := step.step.service) else None
@@ -186,3 +189,16 @@ class Plan:
         if self.history != self._written_history:
             self.history.write(self.job)
             self._written_history = copy.deepcopy(self.history)
+
+
+def _number_repeated(steps: Sequence[Identity], records: Sequence[StepRecord]) -> None:
+    """Two steps of one function share no results. Each keeps the number that its name has had."""
+    numbers = range(2, len(steps) + len(records) + 1)
+    for first in {step.fingerprint for step in steps if not step.step.service}:
+        alike = [step for step in steps if step.fingerprint == first]
+        free = [first, *(digest(first, number) for number in numbers)]
+        known = [record for record in reversed(records) if record.fingerprint in free]
+        had = {step: [r.fingerprint for r in known if r.name == step.step.name] for step in alike}
+        for step in sorted(alike, key=lambda step: not had[step]):
+            step.fingerprint = next(f for f in [*had[step], *free] if f in free)
+            free.remove(step.fingerprint)

@@ -67,7 +67,7 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
 
 
 def _previous(plan: Plan, step: Identity) -> StepRecord | None:
-    return next((r for r in plan.history.of(step, plan.steps) if r.keying.format > 1), None)
+    return next((r for r in plan.history.of(step) if r.keying.format > 1), None)
 
 
 def _differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
@@ -122,7 +122,7 @@ def notices(plan: Plan, step_plan: StepPlan, reasons: list[str]) -> Iterator[str
             )
             yield why + advice if record.is_laid_out_as(step) else why
     if step_plan.accepted:
-        earlier = (r for r in plan.history.of(step, plan.steps) if not is_todays(r, step))
+        earlier = (r for r in plan.history.of(step) if not is_todays(r, step))
         edits = next((_edits(r, step) for r in earlier if r.keying.format > 1), [])
         since = f", although {'; '.join(shortened(edits))}" if edits else ""
         yield f"Keeping {counted(step_plan.accepted, 'earlier result')}{since}, as accepted."

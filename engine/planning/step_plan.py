@@ -81,12 +81,22 @@ def find_stored(
         keys.append(digest(identity.fingerprint, keying.columns, form, content, seen[content]))
     current = [s for s in store.chunks(identity.fingerprint) if _is_current(s, identity)]
     whole = {s.section.key: s for s in reversed(current) if not s.section.errors}
+    if _has_accepted_published(identity, store, history):  # Those win, which only `look_up` sees.
+        whole = {key: saved for key, saved in whole.items() if store.is_published(saved)}
     stored = {number: whole[key] for number, key in enumerate(keys) if key in whole}
     unusable = set(_unusable(list(stored.values()), identity, store, history.retired_ids))
     plan = StepPlan(identity, chunks, indices, keys)
     plan.stored = {number: saved for number, saved in stored.items() if id(saved) not in unusable}
     plan.reads = _reads_of(current, identity)
     return plan
+
+
+def _has_accepted_published(identity: Identity, store: ResultStore, history: StepHistory) -> bool:
+    return any(
+        acceptance.covers(saved.section, identity) and not _is_own(saved, identity)
+        for acceptance in history.accepted.get(identity.fingerprint, ())
+        for saved in store.published
+    )
 
 
 def _is_current(saved: StoredChunk, identity: Identity) -> bool:
@@ -155,7 +165,8 @@ def look_up(
     plan.reads = _reads_of([*own, *(s for some in candidates.values() for s in some)], identity)
 
     wanted = {n: np.ones(call_count(plan.chunks[n], identity.keying), bool) for n in plan.todo}
-    for keying, chunks in candidates.items():
+    for keying in sorted(candidates, key=lambda k: not any(map(store.is_published, candidates[k]))):
+        chunks = candidates[keying]
         chunks.sort(key=lambda saved: not store.is_published(saved))
         index = Index(
             chunks, in_use, history.retired_ids, lambda reads: not identity.changed(reads)

@@ -103,3 +103,13 @@ def test_an_accept_that_applies_to_nothing_says_so(caplog):
     accept("out")
     assert job() == (10, {"old"})
     assert "accept has no effect" in caplog.text
+
+
+def test_going_back_to_a_prompt_costs_nothing_after_its_edit_was_accepted():
+    edit_code()
+    job(keep_versions=1)
+    edit_prompt("new")
+    accept("out")
+    assert job(keep_versions=1) == (0, {"old"})
+    edit_prompt("old")
+    assert job(keep_versions=1) == (0, {"old"})

@@ -207,12 +207,43 @@ def test_accepted_results_do_not_outlive_an_edit_of_a_newly_read_column(out, lan
     assert (result.calls, result.load()["reply"]) == (count, [language + q for q in "abc"])
 
 
-def test_after_a_rollback_accept_takes_the_restored_version(out):
+@pytest.mark.parametrize("prompt", ["good, reworded", "bad"])
+def test_after_a_rollback_accept_takes_the_restored_version(out, prompt):
     first = job(out, asker("good")).load().to_list()
     job(out, asker("bad"))
     assert main(["rollback", out, "1"]) == 0
     accept(out)
-    assert job(out, asker("good, reworded")).load().to_list() == first
+    for _ in range(2):
+        assert job(out, asker(prompt)).load().to_list() == first
+
+
+def test_accept_never_takes_the_results_of_a_step_that_stood_beside_this_one(out):
+    first = job(out, [step(asker("a")), parser("!")]).load()["reply"][:]
+    moved = [lambda row: {}, step(asker("b"))]
+    accept(out, "ask")
+    with pytest.raises(UsageError, match="the steps after it went from 1 to 0"):
+        job(out, moved)
+    accept(out, "ask")
+    assert job(out, moved).load()["reply"] == first
+
+
+@pytest.mark.parametrize(("count", "later_calls"), [(8, 2), (9, 0)])
+def test_a_finished_step_takes_older_results_only_if_the_accepting_run_needs_some(
+    out, count, later_calls
+):
+    job(out, asker("old"))
+    job(out, asker("new"), count=8)
+    accept(out, "ask")
+    assert job(out, asker("new"), count=count).calls == 0
+    assert job(out, asker("new")).calls == later_calls
+
+
+def test_going_back_costs_nothing_after_an_accept_either(out):
+    first = job(out, asker("a"), keep_versions=1).load().to_list()
+    accept(out)
+    assert job(out, asker("b"), keep_versions=1).calls == 0
+    result = job(out, asker("a"), keep_versions=1)
+    assert (result.calls, result.load().to_list()) == (0, first)
 
 
 def test_a_pinned_run_says_when_its_code_has_changed(out, caplog):
@@ -269,6 +300,22 @@ def test_redo_repeats_exactly_the_chosen_rows_of_the_chosen_step(place, chunk_si
     assert calls(result) == [0, 2, 0, 2]
     assert [n for n, row in enumerate(result.load()) if row != first[n]] == [3, 7]
     assert job(place, steps, 5, chunk_size=4).load().to_list() == result.load().to_list()
+
+
+def test_a_lost_file_of_an_earlier_step_is_written_again_by_redo(tmp_path, out):
+    def draw(row):
+        Path(path := f"{tmp_path}/{uuid.uuid4().hex}.txt").write_text("drawn")
+        return {"path": path}
+
+    def reader(mark):
+        return step(lambda row: {"text": Path(row["path"]).read_text() + mark}, name="read")
+
+    Path(job(out, [step(draw), reader("!")], count=2).load()["path"][1]).unlink()
+    with pytest.raises(RunFailedError, match="Use `redo` on that step"):
+        job(out, [step(draw), reader("?")], count=2)
+    assert redo(out, lambda row: not Path(row["path"]).exists(), step="draw") == 1
+    result = job(out, [step(draw), reader("?")], count=2)
+    assert (calls(result), result.load()["text"]) == ([1, 1], ["drawn?"] * 2)
 
 
 def test_only_a_rollback_brings_back_what_redo_retired(out):

@@ -8,7 +8,7 @@ import pytest
 from provider import Failed, text_of
 from pydantic import BaseModel
 
-from prefect_chunks import accept, chat, load, map_direct, plan, status
+from prefect_chunks import accept, chat, load, map_direct, plan, redo, status
 from prefect_chunks.storage.errors import RunFailedError
 
 USAGE = {"input_tokens": 1000, "output_tokens": 100}
@@ -108,3 +108,12 @@ def test_the_same_request_in_another_form_is_not_sent_again(provider, out):
     table = pa.Table.from_pylist([named, first])  # Which gives the first a name of null.
     result = map_direct(table, chat("m", temperature=0.0), out)
     assert (result.load()["reply"][:], provider.asked()) == (["B", "A"], ["a", "b"])
+
+
+def test_redo_leaves_the_replies_of_another_step_that_once_had_the_name(provider, out):
+    first, second = (chat(model, input="q", output=model) for model in "xy")
+    for steps in ([first, second], [second]):
+        map_direct([{"q": "a"}], steps, out, workers=0)
+    assert redo(out, lambda row: True, step="chat") == 1
+    result = map_direct([{"q": "a"}], [first, second], out, workers=0)
+    assert [counts.calls for counts in result.steps.values()] == [0, 1]

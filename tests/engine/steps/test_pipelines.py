@@ -85,6 +85,23 @@ def test_plain_functions_that_stand_together_are_one_step_and_equal_names_get_a_
     assert calls(result) == [1, 2, 2, 2]
 
 
+def test_a_function_that_is_used_twice_keeps_each_steps_results_as_the_other_comes_and_goes(out):
+    def double(row):
+        return {"n": 2 * row["n"]}
+
+    def score(row):
+        return {"score": row["n"] + 1}
+
+    def calls(*first):
+        steps = [*first, step(double), step(score, name="after")]
+        result = map_direct(numbered([1, 2, 3]), steps, out, workers=0)
+        assert result.load()["score"] == [3, 5, 7]
+        return [counts.calls for counts in result.steps.values()]
+
+    before = step(score, name="before")
+    assert [calls(), calls(before), calls()] == [[3, 3], [3, 0, 0], [0, 0]]
+
+
 def test_two_steps_of_one_version_never_share_results(out):
     def double(row):
         return {"n": 2 * row["n"]}
