@@ -13,6 +13,7 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
+from prefect_chunks.deployments.fresh import require_same_when_imported
 from prefect_chunks.engine.options import ESSENTIALS, Options
 from prefect_chunks.engine.steps.definition import Step, resolve
 from prefect_chunks.flows.flow import ChunksFlow, flow_settings
@@ -31,6 +32,9 @@ class DeployableFlow(ChunksFlow):
         own = str(os.getpid())
         if os.environ.setdefault(_SERVER, own) == own:
             try:
+                transform = (kwargs.get("parameters") or {}).get("transform")
+                if transform and not isinstance(transform, str):
+                    require_same_when_imported(transform, _import_string(transform))
                 super().serve(*args, **kwargs)
             finally:
                 os.environ.pop(_SERVER, None)

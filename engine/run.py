@@ -248,6 +248,7 @@ def _require_steady_reads(step: StepState, identity: Identity) -> dict[str, str]
         raise RunFailedError(
             f"While the step {step.name} ran, {describe(changed[0])} changed, so some rows would be "
             "stale and nothing was published. Run again: it computes with the content as it is now. "
-            "If only the step writes it, delete it, or move a database into a folder named cache."
+            "If only the step writes it, delete it, or move a database into a folder named cache. On "
+            "a cluster, make sure that the workers see the same as the flow."
         )
     return reads

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.steps.definition import Step, resolve
+from prefect_chunks.engine.steps.importing import require_not_loading
 from prefect_chunks.sources.listing import list_inputs, paths_of, peeked
 from prefect_chunks.sources.model import Input
-from prefect_chunks.storage.access import chooser, options_for
+from prefect_chunks.storage.access import chooser, is_export, job_folder, options_for
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import NoFilesError, NotPublishedError, UsageError
 from prefect_chunks.storage.folder import Folder, open_folder, open_parent
@@ -25,7 +26,6 @@ from prefect_chunks.storage.redact import secrets_in
 
 if TYPE_CHECKING:
     from prefect_chunks.storage.versions import Manifest
-from prefect_chunks.storage.access import is_export, job_folder
 
 
 @dataclass(repr=False)
@@ -37,6 +37,7 @@ class JobSpec:
 
     @classmethod
     def of(cls, source: Any, transform: Any, output: Any, options: Options) -> "JobSpec":
+        require_not_loading()
         features = {}
         if len(options.features):
             from prefect_chunks.storage.columns.features import as_json

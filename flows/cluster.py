@@ -92,10 +92,12 @@ class ClusterExecutor:
         limits = Limits(
             concurrency and concurrency // width, step.retries, options.timeout, *shares
         )
-        tried = []
+        tried, digests = [], work.config.digests
+        names = [] if options.version else [f"env:{name}" for name in digests.scope.variables]
+        variables = {name: digests.of(name) for name in names}
 
         def deliver(packed: bytes) -> None:
-            tried.append(RemoteStep(self._lease, packed, work.config, limits))
+            tried.append(RemoteStep(self._lease, packed, work.config, limits, variables))
             self.map(tried[-1].load, [None])
 
         with _asking_for_gpus(options.gpus, wanted):

@@ -5,12 +5,15 @@ and it watches the job's lease: when the run that sent it no longer holds that, 
 """
 
 import gc
+import importlib
+import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefect_chunks.engine.execution.calling import Limits
@@ -18,6 +21,8 @@ from prefect_chunks.engine.execution.chunk import ChunkTask, Outcome, begin_chun
 from prefect_chunks.engine.execution.context import BuiltStep, StepConfig, WorkerContext
 from prefect_chunks.engine.execution.serialization import receive
 from prefect_chunks.engine.execution.shared import Shared
+from prefect_chunks.engine.fingerprint.project import Project
+from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.storage.errors import StorageError, UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.lease import holder
@@ -60,12 +65,23 @@ _built: dict[str, tuple[LeaseToken, BuiltStep, threading.Lock]] = {}
 _building = threading.Lock()
 
 
+def _forget_modules(project: Project) -> None:
+    """A worker outlives a run, so the project's modules that it has imported may be out of date."""
+    for names in project.namespaces():
+        if names["__name__"] != "__main__" and str(names.get("__file__")).endswith(".py"):
+            sys.modules.pop(str(names["__name__"]), None)
+    importlib.invalidate_caches()
+
+
 @dataclass(frozen=True, repr=False)
 class RemoteStep:
     lease: LeaseToken
     step: bytes
     config: StepConfig
     limits: Limits
+    variables: dict[str, str]
+    """The digests of the environment variables that the step names, in the flow's process."""
+    sender: tuple[str, int] = field(default_factory=lambda: (socket.gethostname(), os.getpid()))
 
     def load(self, _: object = None) -> None:
         """Unpack the step in this process, unless it is there, so that a model is built once."""
@@ -76,7 +92,9 @@ class RemoteStep:
             del own
             for token in [t for t, (lease, *_) in _built.items() if lease.has_ended()]:
                 del _built[token]
-            _built.pop(self.lease.token, None)
+            is_new_run = _built.pop(self.lease.token, None) is None
+            if is_new_run and self.sender != (socket.gethostname(), os.getpid()):
+                _forget_modules(self.config.digests.scope.project)
             gc.collect()  # An earlier model may hold the memory that this one needs.
             built = BuiltStep(receive(self.step), self.config)
             _built[self.lease.token] = self.lease, built, threading.Lock()
@@ -86,6 +104,7 @@ class RemoteStep:
         _, built, alone = _built[self.lease.token]
         with nullcontext() if self.limits.concurrency else alone:
             self.lease.check()
+            self._require_same_variables(built)
             shared, limits = Shared(), self.limits
             shared.errors.set(errors)
             shared.budget.set(task.dollars_left)
@@ -102,6 +121,15 @@ class RemoteStep:
             finally:
                 shared.stop.set()
                 context.caller.close()
+
+    def _require_same_variables(self, built: BuiltStep) -> None:
+        for name, held in built.recorder.variables().items():
+            if self.variables.get(name, held) != held:
+                raise UsageError(
+                    f"The cluster worker on {socket.gethostname()} and the flow differ in "
+                    f"{describe(name)}, so it made no call. Start both with the same value, or read "
+                    "it at the top of your file, from where it travels with the step."
+                )
 
     def _watch(self, shared: Shared) -> None:
         while not futures.wait([shared.stop.future], _WATCH_SECONDS).done:

@@ -23,6 +23,7 @@ import cloudpickle
 from prefect_chunks.engine.fingerprint.code import Fingerprint, walk
 from prefect_chunks.engine.fingerprint.values import CACHED_FUNCTION, is_lazy_import
 from prefect_chunks.engine.steps.definition import Step
+from prefect_chunks.engine.steps.importing import JobAtImportError, loading
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _REGISTRY = threading.Lock()
@@ -69,7 +70,11 @@ def receive(packed: bytes) -> Any:
         ImportError: A module that was imported here differs from the sender's, because its file was
             edited, or one of its variables was set, after the sender imported it.
     """
-    stream = io.BytesIO(packed)
+    with loading("the step in a worker"):
+        return _unpack(io.BytesIO(packed))
+
+
+def _unpack(stream: io.BytesIO) -> Any:
     sys.argv[1:], depth, digits = pickle.load(stream)  # A module may read them as it is imported.
     sys.setrecursionlimit(max(depth, sys.getrecursionlimit()))
     sys.set_int_max_str_digits(digits)
@@ -77,7 +82,7 @@ def receive(packed: bytes) -> Any:
     for setting in settings:
         setting.repeat()
     for (module, name), value in needed.items():  # A module that was sent whole may not exist here.
-        with suppress(ImportError):
+        with suppress(ImportError, JobAtImportError):
             importlib.import_module(module)
         setattr(sys.modules.setdefault(module, type(sys)(module)), name, value)
     calls = (inspect.getattr_static(function, "__call__", None) for function in functions)

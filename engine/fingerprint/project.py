@@ -8,6 +8,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterable
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 OURSELVES = __name__.partition(".")[0]
@@ -58,8 +59,11 @@ class Project:
 
     def portable(self, text: str) -> str:
         """A path as it would be on any machine. Other text is unchanged."""
-        if is_under(text, self.root):
-            return "<project>" + text[len(self.root) :]
+        is_roundabout = text.startswith("/") and re.search(
+            r"/\.\.?(/|$)", text
+        )  # As `__file__` may be.
+        if is_under(path := os.path.normpath(text) if is_roundabout else text, self.root):
+            return "<project>" + path[len(self.root) :]
         is_at_home = text.startswith("/") and is_under(text, home := os.path.expanduser("~"))
         return "~" + text[len(home) :] if is_at_home else text
 
@@ -97,7 +101,9 @@ def _root(module: str) -> str | None:
         return None
     folders = Path(os.path.abspath(filename)).parents
     tops = (f for f in folders[:-2] if (f / "pyproject.toml").exists() or (f / ".git").exists())
-    depth = module.count(".") + filename.endswith("__init__.py")
+    name = getattr(sys.modules[module].__spec__, "name", module)  # As given to `python -m`.
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), folders))
+    depth = max(name.count(".") + filename.endswith("__init__.py"), len(packages))
     return str(next(tops, folders[min(depth, len(folders) - 1)]))
 
 

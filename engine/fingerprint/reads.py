@@ -128,6 +128,11 @@ class Recorder:
         names = [name for name in sorted(self._whole | self._named) if name not in self._writes]
         return {name: self._first[name] for name in names if name in self._first}
 
+    def variables(self) -> Reads:
+        """The environment variables that it has read and not set, as they were at first."""
+        found = self._first.copy().items()
+        return {n: held for n, held in found if n.startswith("env:") and n not in self._writes}
+
     def observe(self, action: str, subject: str, module: str, seen: set[str] | None) -> None:
         """Note what a module did. `seen` is None in a thread that a call has started."""
         project = self.scope.project

@@ -223,6 +223,7 @@ class Walker(ValueHasher):
             if self.project.owns(name) and __import__(name, fromlist=taken):
                 self.unseen.update(taken or ())
                 module = sys.modules[name]
+                self.needed |= {(name, k): v for k, v in vars(module).items() if k in (taken or ())}
                 return self._read(zip(taken), vars(module)) if taken else self.value(module)
         return None
 

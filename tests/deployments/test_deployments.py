@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import servers
+from jobs import run, script
 from operating import COMMAND, PREFECT, Api, Project
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
@@ -213,3 +214,18 @@ def test_the_form_has_the_everyday_fields_first_and_describes_every_field():
     assert "keep_checkpoints" not in fields
     assert [name for name in fields if "type" not in fields[name]] == ["source"]
     assert all(field["description"] for field in fields.values())
+
+
+def test_a_script_is_not_served_if_its_runs_would_lack_what_it_has_set(tmp_path):
+    script(tmp_path / "config.py", "MODEL = 'small'")
+    code = """
+        import time, config
+        from prefect_chunks import map_chunks
+        STARTED = time.time()
+        def ask(row): return {"at": STARTED, "model": config.MODEL}
+        if __name__ == "__main__":
+            config.MODEL = "big"
+            map_chunks.serve("ask", parameters={"source": "in", "transform": ask, "output": "out"})
+        """
+    done = run(script(tmp_path / "serve.py", code), check=False, cwd=tmp_path, timeout=120)
+    assert "there MODEL of ask is not what it is in this script. Nothing was served." in done.stderr

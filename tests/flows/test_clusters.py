@@ -14,12 +14,13 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
+import jobs
 import pytest
 import servers
-from jobs import checkpoints
+from jobs import checkpoints, script, write_jsonl
 from operating import COMMAND, Project
 
-from prefect_chunks import ChunksError, map_chunks
+from prefect_chunks import ChunksError, load, map_chunks
 
 pytestmark = pytest.mark.slow
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -98,6 +99,34 @@ def run(project, output, transform="ask", flow=map_chunks, **options):
 
 def command(project, dask, output):
     return [COMMAND, "run", "questions", "llm:ask", output, "--cluster", dask.address]
+
+
+def test_a_worker_that_outlives_an_edit_uses_what_a_step_imports_as_it_is_now(dask, bucket):
+    code = """
+        import pickle
+        def ask(row):
+            from late_config import TONE
+            return {"said": TONE + pickle.loads(b"clate_model\\nModel\\n.")().say()}
+        """
+    script(dask.folder / "late_job.py", code)
+    write_jsonl(dask.folder / "in.jsonl", [{"n": 1}])
+    for word in ("old", "newer"):
+        script(dask.folder / "late_config.py", f"TONE = {word!r}")
+        script(dask.folder / "late_model.py", f"class Model:\n def say(self): return {word!r}")
+        arguments = ["run", "in.jsonl", "late_job:ask", bucket, "--cluster", dask.address]
+        jobs.run([COMMAND, *arguments], cwd=dask.folder)
+        assert load(bucket)["said"] == [2 * word]
+
+
+def test_a_worker_with_another_environment_makes_no_call(dask, bucket, tmp_path, monkeypatch):
+    def ask(row):
+        (tmp_path / "called").touch()
+        return {"style": os.environ.get("STYLE")}
+
+    monkeypatch.setenv("STYLE", "formal")
+    with pytest.raises(ChunksError, match="and the flow differ in the environment variable STYLE"):
+        map_chunks(range(2), ask, bucket, cluster=dask.address)
+    assert not (tmp_path / "called").exists()
 
 
 def test_both_ways_to_name_a_cluster_run_the_same_job_as_one_machine(dask, project, bucket):
