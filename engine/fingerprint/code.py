@@ -96,9 +96,8 @@ def walk(
     found.find_settings()
     found.finish()
     if any("getsource" in ast.dump(function) for function in found.reached):
-        found.parts["the source that getsource reads"] = digest(
-            [*map(_source, found.definitions())]
-        )
+        sources = [_source(code) for code in found.definitions()]
+        found.parts["the source that getsource reads"] = digest(sources)
     found.code_labels = found.parts.keys() - of_arguments
     # A field such as `output_dir` comes along in a config. It names no input unless the code uses it.
     spelled = (

@@ -14,6 +14,7 @@ from pathlib import Path
 OURSELVES = __name__.partition(".")[0]
 _STANDARD = ("<frozen", "built-in", "frozen", sysconfig.get_path("stdlib") + os.sep)
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
+_ROUNDABOUT = re.compile(r"/\.\.?(/|$)").search  # As `__file__` is after `python ./job.py`.
 _SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(git|cache|env)/")
 
 
@@ -59,10 +60,8 @@ class Project:
 
     def portable(self, text: str) -> str:
         """A path as it would be on any machine. Other text is unchanged."""
-        is_roundabout = text.startswith("/") and re.search(
-            r"/\.\.?(/|$)", text
-        )  # As `__file__` may be.
-        if is_under(path := os.path.normpath(text) if is_roundabout else text, self.root):
+        path = os.path.normpath(text) if text.startswith("/") and _ROUNDABOUT(text) else text
+        if is_under(path, self.root):
             return "<project>" + path[len(self.root) :]
         is_at_home = text.startswith("/") and is_under(text, home := os.path.expanduser("~"))
         return "~" + text[len(home) :] if is_at_home else text

@@ -193,7 +193,8 @@ class Recorder:
             counts = os.path.exists(path) and scope.counts_in_folder(path)
             if counts and name not in self._named and not scope.is_left_out(path):
                 self._named.add(name)
-                self._follow(path)
+                if references.is_template(path):
+                    self._follow(path)
 
     def _sort_out(self, names: set[str], values: set[str]) -> None:
         """Give each read to the values that are a whole part of its path, or else to the step."""

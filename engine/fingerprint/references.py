@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from prefect_chunks.engine.fingerprint.digests import SETTINGS
 
-_TEMPLATE = re.compile(r".*\.(j2|jinja2?|tmpl|html|md|txt)").fullmatch
+is_template = re.compile(r".*\.(j2|jinja2?|tmpl|html|md|txt)").fullmatch
 _INCLUDED = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)""").findall
 _ASSIGNED = re.compile(r"""[:=] *["']?([\w./~-]+)""").findall
 _QUOTED = re.compile(r"'([^'\s]+\.\w+)'").findall
@@ -23,17 +23,18 @@ def named_by(path: str, local: Callable[[str], str]) -> Iterator[str]:
     if path.endswith(".sql"):
         yield from _QUOTED(_head(path))
     elif SETTINGS(path):
-        values = set(_ASSIGNED(_head(path)))
+        values = {value for value in _ASSIGNED(_head(path)) if value.strip("0123456789.-/")}
         paths = {value for value in values if re.search(r"[./][\w-]+$", value)}
-        folders = [v for v in values if v.strip("./") and os.path.isdir(local(v))]
+        folders = [v for v in values if paths and os.path.isdir(local(v))]
         yield from paths
         yield from (os.path.join(folder, name) for folder in folders for name in paths)
-    elif _TEMPLATE(path):
+    elif is_template(path):
         for name in _INCLUDED(_head(path)):
             yield from (name, os.path.join(os.path.dirname(path), name))
 
 
 def _head(path: str) -> str:
-    with suppress(OSError), open(path, errors="replace") as file:
-        return file.read(_MOST_READ)
+    if os.path.isfile(path):  # Opening a pipe would wait for its writer.
+        with suppress(OSError), open(path, errors="replace") as file:
+            return file.read(_MOST_READ)
     return ""

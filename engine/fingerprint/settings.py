@@ -28,6 +28,7 @@ _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+").findall
 _OF_PROCESS = re.compile(
     r"\b(\w*threads|\w*threading|num thread|verbos\w+|debug\w*|\w*warnings?|warn|progress\w*"
     r"|log(ging|ger| ?(level|file|dir|path|format\w*|handler))|set (device|(\w+ )?seed))\b|\blogs?$"
+    r"|^(log\w*|structlog|coloredlogs)\b"
 ).search
 _RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
 PACES = re.compile("timeout|retries|cpu_count|grad_enabled").search

@@ -180,7 +180,8 @@ class ValueHasher(ABC):
         """The `attributes` of the user's object, and the rest if the project sets or reads that."""
         found, held = attributes(value), getattr(value, "__dict__", {})
         for name in sorted(held.keys() - found.keys()):  # Of a cached property.
-            found |= {name: held[name]} if self._spelled(rf"\.{name} *=[^=]") else {}
+            if name in _in_init(type(value)) or self._spelled(rf"(?<!self)\.{name} *=[^=]"):
+                found[name] = held[name]
         if is_a(value, "pydantic.BaseModel") and self._spelled("exclude_unset|fields_set"):
             found["model_fields_set"] = sorted(value.model_fields_set)
         return found
@@ -238,6 +239,12 @@ def attributes(value: Any) -> dict[str, Any]:
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
     return {k: v for k, v in found.items() if "cached_" not in type(members.get(k)).__name__}
+
+
+def _in_init(kind: type) -> set[str]:
+    """The attributes that building an object may set or use."""
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
+    return {name for code in codes if code for name in code.co_names}
 
 
 def is_scratch(value: Any) -> bool:

@@ -137,9 +137,8 @@ def _require_confirmed(history: StepHistory, record: StepRecord, identity: Ident
     changed = identity.changed(identity.counted(record.reads))
     files = [describe(name) for name in changed if not name.endswith(".py")]
     doubts = []
-    if (
-        files and record.fingerprint != identity.fingerprint and not latest
-    ):  # No run has named both.
+    has_both = files and record.fingerprint != identity.fingerprint
+    if has_both and not latest:  # A run of today's code has named both.
         doubts.append(f"its code has changed and so has {files[0]}")
     if record.following != identity.following and not was_stopped:
         doubts.append(

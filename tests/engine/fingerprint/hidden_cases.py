@@ -61,6 +61,14 @@ CHANGES_ROWS = {
         f = Asker()
         f.prompt = '«a¦b»'
         """,
+    "a cached property that the constructor sets": """
+        class Asker:
+            def __init__(self, prompt): self.prompt = prompt
+            @functools.cached_property
+            def prompt(self): return 'default'
+            def __call__(self, row): return self.prompt
+        f = Asker('«a¦b»')
+        """,
     "a field that is set to its default": """
         import pydantic
         class Options(pydantic.BaseModel): top_p: float = 1.0
@@ -95,6 +103,16 @@ LEAVES_ROWS = {
             seen = open('.cache/seen.txt').read() if os.path.exists('.cache/seen.txt') else ''
             Path('.cache/seen.txt').write_text(seen + 'x')
             return 1
+        """,
+    "a cached property that a trial fills, named like another class's attribute": """
+        class Other:
+            def __init__(self): self.prompt = 1
+        class Asker:
+            @functools.cached_property
+            def prompt(self): return 'default'
+            def __call__(self, row): return self.prompt
+        f = Asker()
+        if TRIAL: f({'index': 0})
         """,
     "the times of a grid search": """
         from sklearn.linear_model import Ridge

@@ -360,7 +360,8 @@ LEAVES_ROWS = {
         def f(row): return openai.base_url
         """,
     "a library's logging and threads": """
-        import string
+        import string, string as log
+        log.level = «1¦2»
         string.log = string.LOG_LEVEL = string.numThreads = string.set_verbose = «1¦2»
         def f(row): return string.digits
         """,
