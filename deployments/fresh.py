@@ -16,9 +16,11 @@ from prefect_chunks.storage.errors import UsageError
 def require_same_when_imported(transform: Any, name: str) -> None:
     """Raise if the script has set something that importing `name` would not, as under its guard."""
     here, there = _parts(transform), _imported_parts(name)
-    if differing := [label for label in there if here.get(label, there[label]) != there[label]]:
+    # A cached function's object is a part only once a script has called for it.
+    labels = [label for label in here | there if there and "() of " not in label]
+    if differing := [label for label in labels if here.get(label) != there.get(label)]:
         again = _imported_parts(name)  # A value may differ in every process.
-        if steady := [label for label in differing if again.get(label) == there[label]]:
+        if steady := [label for label in differing if again.get(label) == there.get(label)]:
             raise UsageError(
                 f"Each run imports {name}, and there {steady[0]} is not what it is in this script. "
                 "Nothing was served. Set it at the top level of the transform's file, or pass it in "

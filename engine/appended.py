@@ -39,16 +39,21 @@ def _is_todays(recipe: Recipe, plan: Plan) -> bool:
     )
 
 
+def removed_columns(plan: Plan) -> set[str]:
+    options = [plan.spec.options, *(step.options for step in plan.spec.steps)]
+    return {name for own in options for name in own.remove_columns}
+
+
 def with_appended_columns(plan: Plan, schema: pa.Schema) -> pa.Schema:
     """A schema that holds today's rows and the appended ones, before `features`.
 
-    The appended ones lose the columns that `remove_columns` has taken from today's.
+    The appended ones lose the columns that are new in `remove_columns`, unless today's have them.
     """
     if not (plan.appended and plan.appended.staying):
         return schema
     features = plan.spec.options.features
-    options = [plan.spec.options, *(step.options for step in plan.spec.steps)]
-    removed = {name for own in options for name in own.remove_columns} - set(schema.names)
+    before = plan.history.removed
+    removed = set() if before is None else removed_columns(plan) - {*before, *schema.names}
     # Appended rows have been through `features`, so they have no say in those columns' first types.
     earlier = [
         pa.schema(

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from prefect_chunks.engine.appended import store_appended, with_appended_columns
+from prefect_chunks.engine.appended import removed_columns, store_appended, with_appended_columns
 from prefect_chunks.engine.execution.executor import Executor
 from prefect_chunks.engine.execution.fanout import output_schema
 from prefect_chunks.engine.observer import Observer
@@ -33,6 +33,7 @@ def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Exe
     else:
         draft = _draft(state, plan, lease, observer.run_id)
         published = publish(job, lease, draft, inventory, options.keep_versions, executor.map)
+        plan.history.removed = sorted(removed_columns(plan))
     head = job.history.head
     assert head
     if published:

@@ -12,6 +12,7 @@ _WRITTEN = re.compile(
     r"""|create(?: or replace)? table(?! if))\s+["`]?(?:\w+\.)?([\w*%{}]+)"""
 )
 _LOCK_SECONDS = 30
+files_in_sql = re.compile(r"'([^'\s]+\.\w+)'").findall
 
 
 class Statements:

@@ -101,7 +101,8 @@ def _root(module: str) -> str | None:
     folders = Path(os.path.abspath(filename)).parents
     tops = (f for f in folders[:-2] if (f / "pyproject.toml").exists() or (f / ".git").exists())
     name = getattr(sys.modules[module].__spec__, "name", module)  # As given to `python -m`.
-    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), folders))
+    here = Path.cwd()  # A project's own folder may hold an `__init__.py` for no reason.
+    packages = list(takewhile(lambda f: f != here and (f / "__init__.py").exists(), folders))
     depth = max(name.count(".") + filename.endswith("__init__.py"), len(packages))
     return str(next(tops, folders[min(depth, len(folders) - 1)]))
 

@@ -49,7 +49,8 @@ class Recorder:
         """For every read, its digest when it was first made, or `CHANGED`."""
         self._whole, self._named = set[str](), set(self.scope.named)
         """What binds the step: seen, and maybe unseen unless rows name the files in it."""
-        self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{n[5:]}/") for n in self.scope.folders)
+        folders = (name for name in self.scope.folders if name not in self.scope.guessed)
+        self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{name[5:]}/") for name in folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
         self._opened: set[str] = set()
@@ -170,6 +171,9 @@ class Recorder:
                     seen = set() if name in self._first and name not in self._named else self._whole
                 if name not in self._first:
                     self._follow(path)
+                self._named -= {
+                    n for n in self.scope.guessed if fits(path, [self.scope.path_of(n)])
+                }
                 self._bind(name, seen)
 
     def _may_be_read(self, path: str) -> bool:

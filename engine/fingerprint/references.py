@@ -9,23 +9,25 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from prefect_chunks.engine.fingerprint.databases import files_in_sql
 from prefect_chunks.engine.fingerprint.digests import SETTINGS
+from prefect_chunks.engine.fingerprint.values import OF_OUTPUT
 
 is_template = re.compile(r".*\.(j2|jinja2?|tmpl|html|md|txt)").fullmatch
 _INCLUDED = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)""").findall
-_ASSIGNED = re.compile(r"""[:=] *["']?([\w./~-]+)""").findall
-_QUOTED = re.compile(r"'([^'\s]+\.\w+)'").findall
+_ASSIGNED = re.compile(r"""(?:\b(\w{1,64})["']? *)?[:=] *["']?([\w./~-]+)""").findall
 _MOST_READ = 1 << 16
 
 
 def named_by(path: str, local: Callable[[str], str]) -> Iterator[str]:
     """Paths that may not exist. `local` makes one absolute."""
     if path.endswith(".sql"):
-        yield from _QUOTED(_head(path))
+        yield from files_in_sql(_head(path))
     elif SETTINGS(path):
-        values = {value for value in _ASSIGNED(_head(path)) if value.strip("0123456789.-/")}
-        paths = {value for value in values if re.search(r"[./][\w-]+$", value)}
-        folders = [v for v in values if paths and os.path.isdir(local(v))]
+        pairs = [pair for pair in _ASSIGNED(_head(path)) if pair[1].strip("0123456789.-/")]
+        paths = {value for _, value in pairs if re.search(r"[./][\w-]+$", value)}
+        inputs = {value for key, value in pairs if paths and not OF_OUTPUT(key)}
+        folders = [value for value in inputs if os.path.isdir(local(value))]
         yield from paths
         yield from (os.path.join(folder, name) for folder in folders for name in paths)
     elif is_template(path):

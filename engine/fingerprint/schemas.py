@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from prefect_chunks.engine.fingerprint.state import CLOCKS
 from prefect_chunks.engine.fingerprint.syntax import Names
 
 # The members of a class that were typed. What libraries generate differs between their releases.
@@ -13,7 +14,7 @@ _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
     r"|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
 )
-_VARYING = {"time", "monotonic", "perf_counter", "now", "utcnow", "uuid1", "uuid4"}
+_VARYING = {*CLOCKS.split("|"), "uuid1", "uuid4"}
 _OF_STRUCT = ("tag", "tag_field", "array_like", "omit_defaults", "forbid_unknown_fields")
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import modules
 from prefect_chunks.engine.fingerprint.code import Fingerprint
-from prefect_chunks.engine.fingerprint.databases import Statements, tables_of
+from prefect_chunks.engine.fingerprint.databases import Statements, files_in_sql, tables_of
 from prefect_chunks.engine.fingerprint.mentions import anywhere
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
@@ -25,6 +25,7 @@ from prefect_chunks.storage.redact import redact
 
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
 _EXTENSION = re.compile(r"\.[A-Za-z]\w*$").search
+_COMPUTED_NAME = re.compile(r"(?=.*\*)[\w*-][\w.*-]{1,254}").fullmatch  # Without a folder.
 _PLACEHOLDER = re.compile(r"[${]([A-Z][A-Z0-9_]+)").findall
 _LITTER = re.compile(r".*(/\.[^/]*|/__pycache__|\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
 
@@ -65,7 +66,7 @@ class Scope:
             self.variables |= set(filter(str.isupper, self.mentions.keys))
             self.variables.update(name for text in self.texts for name in _PLACEHOLDER(text))
         texts = self.texts | {values.get(name, "") for name in self.variables}
-        texts |= {path for sql in spelled for path in re.findall(r"'([^'\s]+\.\w+)'", sql)}
+        texts |= {path for sql in spelled for path in files_in_sql(sql)}
         texts = {t.removeprefix("*/") for t in texts if t in spelled or not t.endswith(".py")}
         paths = _paths(texts, ["", self.project.root])
         paths |= _paths(filter(is_file_name, texts), sorted(filter(os.path.isdir, paths)))
@@ -73,8 +74,13 @@ class Scope:
             text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)
         }
         paths |= {text for text in self.mentions.probed if "*" not in text}
-        patterns = {text for text in spelled if anywhere(text) not in self.mentions.targets_of()}
-        paths |= _in_current_folder(patterns, texts)
+        computed = {t for t in spelled if _COMPUTED_NAME(t) and is_file_name(t)}
+        computed -= {t for t in computed if anywhere(t) in self.mentions.targets_of()}
+        paths |= {file for pattern in computed for file in _filled_in(pattern, texts)}
+        read = {t for t in computed if anywhere(t) in self.mentions.sources and glob.glob(t)}
+        self.guessed = {self.name_of(t) for t in read if os.path.splitext(t)[0].strip("*._-")}
+        """Patterns in the current folder, which count unless Python is seen to open their files."""
+        paths |= {t for t in read if self.name_of(t) in self.guessed}
         programs = (path for path in paths if path.endswith(".py") and os.path.isfile(path))
         roots = self.project.import_roots
         paths |= {
@@ -157,17 +163,12 @@ def listing(url: str, options: Mapping[str, Any]) -> tuple[Folder, dict[str, Sta
     return (parent, {name: stat}) if stat else (folder, folder.list())
 
 
-def _in_current_folder(patterns: Iterable[str], texts: Container[str]) -> set[str]:
-    """What texts such as `labels_*.csv` name. A bare `*.csv` names those whose stems are texts."""
-    found = set()
-    for pattern in patterns:
-        if "*" in pattern and re.fullmatch(r"[\w*-][\w.*-]*", pattern) and is_file_name(pattern):
-            files = glob.glob(pattern)
-            if os.path.splitext(pattern)[0].strip("*._-"):
-                found |= {pattern} if files else set()
-            else:
-                found |= {file for file in files if os.path.splitext(file)[0] in texts}
-    return found
+def _filled_in(pattern: str, texts: Container[str]) -> Iterator[str]:
+    """The files that a name such as `labels_*.csv` gives with some of these texts."""
+    parts = re.compile("(.*)".join(map(re.escape, re.split(r"\*+", pattern)))).fullmatch
+    for file in glob.glob(pattern):
+        if (found := parts(file)) and all(part in texts for part in found.groups()):
+            yield file
 
 
 def _paths(texts: Iterable[str], folders: Sequence[str]) -> set[str]:

@@ -26,9 +26,9 @@ _SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?=[^\n=(]*=[^=]))")
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+").findall
 # These only report, or share out the machine. `set_seed` would give every worker the same numbers.
 _OF_PROCESS = re.compile(
-    r"\b(\w*threads|\w*threading|num thread|verbos\w+|debug\w*|\w*warnings?|warn|progress\w*"
-    r"|log(ging|ger| ?(level|file|dir|path|format\w*|handler))|set (device|(\w+ )?seed))\b|\blogs?$"
-    r"|^(log\w*|structlog|coloredlogs)\b"
+    r"\b(\w*threads|\w*threading|num thread|thread (count|pool)|set (device|(\w+ )?seed))\b"
+    r"|\b(verbos\w+|debug\w*|\w*warnings?|warn|progress\w*)\b|^(log\w*|structlog|coloredlogs)\b"
+    r"|\blog(ging|ger| ?(level|file|dir|path|format\w*|handler))\b|\blogs?$"
 ).search
 _RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
 PACES = re.compile("timeout|retries|cpu_count|grad_enabled").search

@@ -12,14 +12,16 @@ from typing import Any
 from prefect_chunks.engine.fingerprint.project import Project
 from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_nodes, parse, texts_of
 
-_CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
+CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
-_HARMLESS = f"{_CLOCKS}|{_REPORTS}|getLogger|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
+_HARMLESS = (
+    f"{CLOCKS}|{_REPORTS}|getLogger|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
+)
 _LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
-_EMPTY = f"{_CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
+_EMPTY = f"{CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
-    rf"\b({_CLOCKS}|uuid[14]|getpid|mkdtemp|TemporaryDirectory|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
+    rf"\b({CLOCKS}|uuid[14]|getpid|mkdtemp|TemporaryDirectory|token_hex|Random|default_rng)\(\)|^time\.strftime\('[^']*'\)"
     r"|(?<!sorted\()\b(list|tuple|join|enumerate)\((set\(|\{[^:]*\}\))|^\[.* in set\("
 )
 

@@ -6,6 +6,7 @@ No library is imported to tell its objects: their classes are named as "package.
 
 import copyreg
 import dataclasses
+import dis
 import inspect
 import json
 import os
@@ -18,7 +19,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from pathlib import PurePath
 from typing import Any
 
@@ -45,7 +46,7 @@ _PASSING = re.compile(
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
 # Objects whose content cannot be told from their state, so that the statements that filled them count.
 _FILLED = ("queue.Queue", "_thread._local", "weakref.WeakValueDictionary")
-_OF_OUTPUT = re.compile(
+OF_OUTPUT = re.compile(
     r"(?i)(^|_)(out(put)?|result|save|log(ging)?|run|work|exp\w*|dest\w*|cache|te?mp)s?(_|dir|$)"
 ).search
 _MADE_UP = re.compile(r"(tmp|\w*[_-])[a-z0-9_]{8}").fullmatch  # A name from `mkdtemp`.
@@ -114,7 +115,7 @@ class ValueHasher(ABC):
             self.secrets.update(redact.secrets_in(value))
             value = redact.without_secrets(value)
         if may_be_path and ((kind is str and len(value) < 1024) or (kind is int and value < 1e9)):
-            is_output = type(name) is str and _OF_OUTPUT(name)
+            is_output = type(name) is str and OF_OUTPUT(name)
             (self.outputs[str(name)] if is_output else self.texts).add(str(value))
         if kind in SCALARS:
             value = self.project.portable(value) if kind is str else value
@@ -180,7 +181,8 @@ class ValueHasher(ABC):
         """The `attributes` of the user's object, and the rest if the project sets or reads that."""
         found, held = attributes(value), getattr(value, "__dict__", {})
         for name in sorted(held.keys() - found.keys()):  # Of a cached property.
-            if name in _in_init(type(value)) or self._spelled(rf"(?<!self)\.{name} *=[^=]"):
+            is_set = self._spelled(rf"(?<!self)\.{name} *=[^=]")
+            if is_set or name in _set_by_methods(value.__class__):
                 found[name] = held[name]
         if is_a(value, "pydantic.BaseModel") and self._spelled("exclude_unset|fields_set"):
             found["model_fields_set"] = sorted(value.model_fields_set)
@@ -241,10 +243,12 @@ def attributes(value: Any) -> dict[str, Any]:
     return {k: v for k, v in found.items() if "cached_" not in type(members.get(k)).__name__}
 
 
-def _in_init(kind: type) -> set[str]:
-    """The attributes that building an object may set or use."""
-    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
-    return {name for code in codes if code for name in code.co_names}
+@lru_cache
+def _set_by_methods(kind: type) -> set[str]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    methods = (member for member in members if isinstance(member, types.FunctionType))
+    steps = (step for method in methods for step in dis.get_instructions(method))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
 def is_scratch(value: Any) -> bool:

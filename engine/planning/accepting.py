@@ -21,22 +21,33 @@ def accept_pending(plan: Plan) -> list[Identity]:
             The request is used up all the same.
     """
     chosen = _accept(plan.history, plan.steps, plan.store, plan.generation)
-    for identity in plan.steps:
-        _tie_to_input(plan, identity)
+    outdated = [identity for identity in plan.steps if not _tie_to_input(plan, identity)]
+    for identity in outdated:
+        if identity not in chosen and not _has_finished(plan.history, identity):
+            raise UsageError(
+                f"The results that were accepted for {identity.step.name} do not depend on all the "
+                "columns that it now reads, and its input, or the way that is cut, has changed since. "
+                "No call was made. If they are still good, accept again. If not, run again."
+            )
     return chosen
 
 
-def _tie_to_input(plan: Plan, identity: Identity) -> None:
-    """Results whose keys lack a column that the step now reads hold only for the accepted input."""
+def _tie_to_input(plan: Plan, identity: Identity) -> bool:
+    """Results whose keys lack a column that the step now reads hold only for the accepted input.
+
+    Returns whether all still hold.
+    """
     now, kept = identity.keying.columns, []
-    for found in plan.history.accepted.get(identity.fingerprint, []):
+    every = plan.history.accepted.get(identity.fingerprint, [])
+    for found in every:
         keyed = found.keying.columns
         if keyed is None or identity.step.service or (now is not None and {*now} <= {*keyed}):
             kept.append(found)
         elif found.input in ("", todays := plan.input_digest(identity)):
             kept.append(replace(found, input=todays))
-    if identity.fingerprint in plan.history.accepted:
+    if every:
         plan.history.accepted[identity.fingerprint] = kept
+    return len(kept) == len(every)
 
 
 def _accept(
@@ -55,10 +66,10 @@ def _accept(
             "made. Accept again with one of those."
         )
     earlier = {id(i): _earlier(history, i, generation) for i in steps}
-    chosen = [i for i in steps if earlier[id(i)] and i.step.name in asked]
-    if asked == {""}:
-        chosen = [i for i in steps if earlier[id(i)] and not _has_finished(history, i)]
-    if asked == {""} and len(chosen) > 1:
+    chosen = [i for i in steps if earlier[id(i)]]
+    if asked != {""}:
+        chosen = [i for i in chosen if i.step.name in asked]
+    elif len(chosen := [i for i in chosen if not _has_finished(history, i)]) > 1:
         raise UsageError(
             f"Several steps have changed ({', '.join(i.step.name for i in chosen)}), and accept "
             "named none. No call was made. Accept each one whose results should stay, as in "
@@ -133,7 +144,7 @@ def _require_acceptable(
 def _require_confirmed(history: StepHistory, record: StepRecord, identity: Identity) -> None:
     """Stop once if more has changed than the user may have had in mind."""
     latest = [own for own in history.of(identity)[:1] if is_todays(own, identity)]
-    was_stopped = any(not (own.run or own.finished) for own in latest)
+    was_stopped = any(own.was_stopped for own in latest)
     changed = identity.changed(identity.counted(record.reads))
     files = [describe(name) for name in changed if not name.endswith(".py")]
     doubts = []

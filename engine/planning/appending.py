@@ -110,6 +110,7 @@ def find_appended(job: Job, today: Origins, intact: set[str], force: bool) -> Ap
     if not force and job.history.number != (head.version if head else 0):
         raise _damaged(f"The manifest of version {job.history.number} of {folder}")
     earlier = recorded(folder, head) if head else []
+    today.keep_names(earlier or [])
     today.hash_rows(earlier or [])
     if head is None:
         return found

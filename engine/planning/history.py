@@ -45,6 +45,11 @@ class StepRecord(msgspec.Struct):
     beside: dict[str, str] = {}
     """The job's other steps, by name, with their fingerprints."""
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether a run only noted this version, and stopped to ask before its first call."""
+        return not (self.run or self.finished)
+
     def has_functions_of(self, identity: Identity) -> bool:
         """Whether the step is known to have as many functions, or might in format 1."""
         return self.functions in (None, len(identity.step.functions))
@@ -90,6 +95,8 @@ class StepHistory(msgspec.Struct):
     had work to do, as in its checkpoints' names."""
     services: Numbers = {}
     pins: list[Pin] = []
+    removed: list[str] | None = None
+    """The names in `remove_columns` when a run last published."""
 
     @classmethod
     def read(cls, job: Job) -> StepHistory:

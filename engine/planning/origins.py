@@ -18,7 +18,7 @@ from prefect_chunks.engine.planning.chunks import OPENING, Pieces
 from prefect_chunks.engine.planning.source import Source
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Input, Piece
-from prefect_chunks.storage.checksums import read_cache
+from prefect_chunks.storage.checksums import digest, read_cache
 from prefect_chunks.storage.columns.hashes import hashes_of_bytes, mixed, occurrences
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.ledger import Ledger
@@ -36,6 +36,10 @@ class Origin(msgspec.Struct, array_like=True, gc=False):
     rows: int
     hashes: bytes = b""
     """Of each row, if they have been taken."""
+    place: str = ""
+    """For a file that a list names, a hash of where it is."""
+    document: str = ""
+    """For a document, a hash of its bytes alone. `content` also covers its path."""
 
     @property
     def is_hashed(self) -> bool:
@@ -61,12 +65,11 @@ class Origins:
         pieces, places = [], []
         for part in (part for chunk in source.chunks for part in chunk.slices):
             assert isinstance(part.source, Pieces)
-            for file, piece in part.source.pieces:
-                if formats.is_document(file):  # Its row holds its path, which a move changes.
-                    hashes = hashes_of_bytes([piece.checksum.encode()]).astype("<u8").tobytes()
-                    pieces.append(Origin(_name(file), piece.checksum[:16], 1, hashes))
-                else:
-                    pieces.append(Origin(_name(file), part.content[:16], piece.rows))
+            for file, piece in (own := part.source.pieces):
+                content = formats.content(file, piece) if own[1:] else part.content
+                place = digest(file.place)[:16] if file.is_listed else ""
+                document = piece.checksum[:16] if formats.is_document(file) else ""
+                pieces.append(Origin(_name(file), content[:16], piece.rows, b"", place, document))
                 places.append((file, piece))
         return cls(pieces, places, source, executor)
 
@@ -79,11 +82,26 @@ class Origins:
             size = sum(OPENING + piece.size for _, piece in some)
             yield from (own for lot in self._executor.map(_hash, lots, size) for own in lot)
 
+    def keep_names(self, earlier: Sequence[Origin]) -> None:
+        """A listed file is named from the folder that the list shares, which may change.
+
+        So one that is where it was stays the file that it was.
+        """
+        known = {piece.place: piece for piece in earlier if piece.place}
+        kept = {known[piece.place].file for piece in self.pieces if piece.place in known}
+        for piece in self.pieces:
+            if old := known.get(piece.place):
+                piece.file = old.file
+                is_same = piece.document and piece.document == old.document
+                piece.content = old.content if is_same else piece.content
+            elif piece.place and piece.file in kept:
+                piece.file += f" {piece.place}"
+
     def hash_rows(self, earlier: Sequence[Origin]) -> None:
         """Give every piece its hashes. Those that `earlier` has are not read again."""
         known = {piece.content: piece.hashes for piece in earlier}
         for piece in self.pieces:
-            piece.hashes = piece.hashes or known.get(piece.content, b"")
+            piece.hashes = known.get(piece.content, b"")
         numbers = [number for number, piece in enumerate(self.pieces) if not piece.is_hashed]
         for number, hashes in zip(numbers, self.hashed(numbers), strict=True):
             self.pieces[number].hashes = hashes
@@ -92,7 +110,6 @@ class Origins:
 def _name(file: Input) -> str:
     """The files of a published dataset have random names, so they all count as one."""
     label = "" if DATA.search(file.place) else file.label
-    label = label.rpartition("/")[2] if file.is_listed else label
     return f"{file.split}:{label}" if file.split else label
 
 

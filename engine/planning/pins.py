@@ -20,7 +20,9 @@ class Pin(msgspec.Struct):
 
     mark: str
     name: str
+    version: str
     code: str
+    """As it was when it got this version."""
     position: int | None
     """None once it has left the job."""
 
@@ -38,7 +40,9 @@ def mark_pinned(steps: Sequence[Identity], pins: list[Pin]) -> None:
         while step not in earlier and mark in marks:
             mark += "'"
         marks.add(mark)
-        pins.append(Pin(mark, step.step.name, _code(step), step.position))
+        is_same = step in earlier and earlier[step].version == step.pinned
+        code = earlier[step].code if is_same else _code(step)
+        pins.append(Pin(mark, step.step.name, str(step.pinned), code, step.position))
         step.fingerprint = digest(step.fingerprint, mark)
 
 
@@ -54,7 +58,9 @@ def _match(
         lambda pin, step: (pin.code, pin.name) == (_code(step), step.step.name),
         lambda pin, step: pin.code == _code(step),
         lambda pin, step: pin.name == step.step.name,
-        lambda pin, step: pin.position == step.position and pin.name not in names,
+        lambda pin, step: (
+            (pin.position, pin.version) == (step.position, step.pinned) and pin.name not in names
+        ),
     ]
     found, left = dict[Identity, Pin](), list(pins)
     for fits in surest_first:

@@ -130,9 +130,17 @@ class Plan:
         return columns_to_fill(plan, self._executor, self._readable)
 
     def input_digest(self, step: Identity) -> str:
-        """Changes with anything that may change the rows which reach a step."""
-        before = [(own.fingerprint, self.reads_now(own)) for own in self.steps[: step.position]]
-        return digest([chunk.content for chunk in self.source.chunks], before)
+        """Changes with the source, the earlier steps, and what those have read since the last publish."""
+        before, store = self.steps[: step.position], self.store
+        edited = {
+            (name, own.digest_of(name))
+            for own in before
+            for saved in store.recent(own.fingerprint)
+            if not store.is_published(saved)
+            for name in own.changed(own.counted(saved.section.reads))
+        }
+        source = [chunk.content for chunk in self.source.chunks]
+        return digest(source, [own.fingerprint for own in before], sorted(edited))
 
     def usual_cost(self, step: Identity) -> float | None:
         """The dollars a call of a step's stored results, or else of its latest earlier version's."""

@@ -50,7 +50,7 @@ def _rows_gone(folder: Folder, head: Manifest, earlier: list[Origin], today: Ori
     """Up to half of the earlier rows, this may be too high."""
     if 2 * (most := _lost(earlier, today.pieces).total()) <= head.total("inputs"):
         return most
-    old, new = ([piece.content for piece in own] for own in (earlier, today.pieces))
+    old, new = ([p.document or p.content for p in own] for own in (earlier, today.pieces))
     stays, is_known = matched(old, new), matched(new, old)
     numbers = np.flatnonzero(~is_known).tolist()
     left = [piece for piece, same in zip(earlier, stays, strict=True) if not same]

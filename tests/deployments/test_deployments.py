@@ -216,16 +216,25 @@ def test_the_form_has_the_everyday_fields_first_and_describes_every_field():
     assert all(field["description"] for field in fields.values())
 
 
-def test_a_script_is_not_served_if_its_runs_would_lack_what_it_has_set(tmp_path):
+@pytest.mark.parametrize(
+    ("statement", "name"),
+    [("config.MODEL = 'big'", "MODEL"), ("decimal.getcontext().prec = 3", "prec of decimal")],
+)
+def test_a_script_is_not_served_if_its_runs_would_lack_what_it_has_set(tmp_path, statement, name):
     script(tmp_path / "config.py", "MODEL = 'small'")
     code = """
-        import time, config
+        import decimal, time, config
         from prefect_chunks import map_chunks
         STARTED = time.time()
-        def ask(row): return {"at": STARTED, "model": config.MODEL}
+        def ask(row): return {"at": STARTED, "model": config.MODEL, "n": decimal.Decimal(1) / 3}
         if __name__ == "__main__":
-            config.MODEL = "big"
+            STATEMENT
             map_chunks.serve("ask", parameters={"source": "in", "transform": ask, "output": "out"})
         """
-    done = run(script(tmp_path / "serve.py", code), check=False, cwd=tmp_path, timeout=120)
-    assert "there MODEL of ask is not what it is in this script. Nothing was served." in done.stderr
+    done = run(
+        script(tmp_path / "serve.py", code.replace("STATEMENT", statement)),
+        check=False,
+        cwd=tmp_path,
+        timeout=120,
+    )
+    assert f"{name} of ask is not what it is in this script. Nothing was served." in done.stderr

@@ -113,3 +113,22 @@ def test_going_back_to_a_prompt_costs_nothing_after_its_edit_was_accepted():
     assert job(keep_versions=1) == (0, {"old"})
     edit_prompt("old")
     assert job(keep_versions=1) == (0, {"old"})
+
+
+def test_an_accept_outlasts_a_trial_in_which_an_earlier_step_first_reads_a_file():
+    code = """
+        from pathlib import Path
+        from prefect_chunks import step
+        def tag(row): return {{"tag": {}}}
+        def ask(row): return {{"said": {}}}
+        steps = [step(tag), step(ask)]
+        """
+
+    def calls(**options):
+        return map_direct(ROWS, "two.py:steps", "out", workers=0, **options).steps["ask"].calls
+
+    script("two.py", code.format("None", "f\"old {row['n']}\""))
+    assert calls() == 10
+    script("two.py", code.format("Path('prompt.txt').read_text()", "f\"{row['tag']} {row['n']}\""))
+    accept("out", "ask")
+    assert (calls(limit=2), calls()) == (0, 0)

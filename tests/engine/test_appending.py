@@ -249,3 +249,22 @@ def test_remove_columns_reaches_the_rows_whose_input_has_gone(night, out):
     night({"b": [2]})
     night({"c": [3]}, remove_columns=["n"])
     assert load(out).to_list() == [{"square": 1}, {"square": 4}, {"square": 9}]
+
+
+def test_a_night_without_results_takes_no_column_from_earlier_rows(night, out):
+    def rewrite(row):
+        return [{"n": -row["n"], "kept": True}] if row["n"] != 2 else []
+
+    for name, number in zip("abc", (1, 2, 3), strict=True):
+        night({name: [number]}, rewrite, append=True, remove_columns=["n"])
+    assert load(out)["n"] == [-1, -3]
+
+
+def test_listed_files_of_one_name_in_several_folders_are_several_files(tmp_path, out):
+    def job(*folders):
+        for folder in folders:
+            write_jsonl(tmp_path / folder / "sales.jsonl", [{"item": "tea"}])
+        files = [tmp_path / folder / "sales.jsonl" for folder in folders]
+        return map_direct(files, lambda row: {}, out, append=True, workers=0).rows
+
+    assert [job("north", "south"), job("south", "east"), job("east")] == [2, 3, 3]

@@ -203,6 +203,9 @@ def test_accepted_results_do_not_outlive_an_edit_of_a_newly_read_column(out, lan
     run_with(lambda row: {"reply": "en" + row["q"]}, "en")
     accept(out)
     run_with(by_language, "en", limit=1)
+    if count:
+        with pytest.raises(UsageError, match="If they are still good, accept again"):
+            run_with(by_language, language)
     result = run_with(by_language, language)
     assert (result.calls, result.load()["reply"]) == (count, [language + q for q in "abc"])
 

@@ -61,13 +61,14 @@ CHANGES_ROWS = {
         f = Asker()
         f.prompt = '«a¦b»'
         """,
-    "a cached property that the constructor sets": """
+    "a cached property that a method sets": """
         class Asker:
-            def __init__(self, prompt): self.prompt = prompt
+            def use(self, prompt): self.prompt = prompt
             @functools.cached_property
             def prompt(self): return 'default'
             def __call__(self, row): return self.prompt
-        f = Asker('«a¦b»')
+        f = Asker()
+        f.use('«a¦b»')
         """,
     "a field that is set to its default": """
         import pydantic
@@ -91,6 +92,21 @@ LEAVES_ROWS = {
         "job.py": CACHED.format("{name}.txt"),
         "ask.txt": "a",
         "notes.txt": "«a¦b»",
+    },
+    "a new file among those that rows open by a computed name": {
+        "job.py": "def f(row): return open(f'note_{row[\"index\"]}.txt').read()",
+        "note_0.txt": "a",
+        "note_1.txt": "b",
+        "note_«1¦77».txt": "b",
+    },
+    "a computed name that is only returned": {
+        "job.py": "def f(row): return f'page_{row[\"index\"]}.html'",
+        "page_77.html": "«a¦b»",
+    },
+    "a report in the output folder that settings name": {
+        "job.py": "def f(row): return json.load(open('c.json'))['model']",
+        "c.json": '{"model": "m", "output_dir": "results", "report": "report.json"}',
+        "results/report.json": "«1¦2»",
     },
     "outputs with computed names in the current folder": """
         def f(row):

@@ -361,7 +361,7 @@ LEAVES_ROWS = {
         """,
     "a library's logging and threads": """
         import string, string as log
-        log.level = «1¦2»
+        log.level = string.io_thread_count = «1¦2»
         string.log = string.LOG_LEVEL = string.numThreads = string.set_verbose = «1¦2»
         def f(row): return string.digits
         """,

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from jobs import numbered
 
 from prefect_chunks import map_direct, step
@@ -37,6 +38,14 @@ def test_a_pin_follows_its_step_through_an_edit_and_a_new_name(out):
     assert run(out, step(adder("b"), name="second", version="1")) == ([0], {"n": 1, "a": "a 1"})
     both = step(adder("b"), name="second", version="1"), step(adder("c"), name="first", version="1")
     assert run(out, *both) == ([0, 2], {"n": 1, "a": "a 1", "c": "c 1"})
+
+
+@pytest.mark.parametrize("version", "17")
+def test_a_trial_of_another_step_leaves_a_pinned_one_its_results(out, version):
+    ask, rate = step(adder("a"), name="ask", version="1"), step(adder("b"), version=version)
+    run(out, ask)
+    map_direct(numbered([5]), rate, out, workers=0, limit=1)
+    assert run(out, ask, rate) == ([0, 2], {"n": 1, "a": "a 1", "b": "b 1"})
 
 
 def test_a_step_of_the_same_name_that_is_put_in_front_is_new(out):
