@@ -16,6 +16,7 @@ _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expa
 _PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
 _QUERIES = {"sql", "query", "eval", "execute"}
 _SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
+_LOADS = re.compile(r"(?i)read|load|scan_|from_|open|session").search
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 # Any other file that a program is given by its full name is as likely to be read as written.
 _WRITTEN_BY_PROGRAM = re.compile(r"\*|(^|/)(te?mp|out|output|scratch)[\d_.-][^/]*$").search
@@ -34,6 +35,8 @@ class Mentions:
         """By the name of a function, the arguments of the last call of it."""
         self.sources: set[str] = set()
         """Patterns for the files that it passes to any other call, which presumably reads them."""
+        self.loaded: set[str] = set()
+        """The texts that it passes to a call which is named like a reader."""
         self.commits = self.passes_environment = False
         self.probed: set[str] = set()
         """The paths of which it asks whether they exist."""
@@ -118,6 +121,7 @@ class Mentions:
             self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
+            self.loaded.update(passed if _LOADS(name_of(call)) else ())
             self.sources.update(anywhere(text) for text in passed if os.path.splitext(text)[1])
 
 

@@ -36,8 +36,8 @@ CHANGES_ROWS = {
         "ask.txt": "«a¦b»",
     },
     "a table with a computed name": {
-        "job.py": NATIVE + "def f(row): return rate(f'rates_{len(row)}.csv')",
-        "rates_1.csv": RATES,
+        "job.py": NATIVE + "def f(row): return pyarrow.csv.read_csv(f'r_{len(row)}.csv')[0][0]",
+        "r_1.csv": RATES,
     },
     "a table whose folder and name are two settings": {
         "job.py": NATIVE + "def f(row): return rate(Path(*json.load(open('c.json')).values()))",
