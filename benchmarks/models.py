@@ -14,6 +14,7 @@ from harness import Contender, afresh, compare, python
 from inputs import pages, passages, write_jsonl
 
 _ONLINE = dict(os.environ)  # As it is before the benchmarks go offline.
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 EMBED = """
 OPTIONS, OURS = {"batch_size": 32}, {"independent": True}
@@ -67,7 +68,7 @@ snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=sys.argv[3:
 """
 
 
-def _downloaded(name: str, folder: Path) -> Path:
+def downloaded(name: str, folder: Path) -> Path:
     wanted = [
         "config.json",
         "tokenizer*.json",
@@ -83,11 +84,9 @@ def _downloaded(name: str, folder: Path) -> Path:
 def _race(
     title: str, code: str, model: str, rows: list[dict], folder: Path, rounds: int, alone: bool
 ) -> None:
-    source, output, path = (
-        folder / "source",
-        folder / "output",
-        _downloaded(model, folder / "model"),
-    )
+    source = folder / "source"
+    output = folder / "output"
+    path = downloaded(model, folder / "model")
     write_jsonl(source / "0.jsonl", rows)
     sample, sizes, wanted = list(range(0, len(rows), len(rows) // 50)), {}, {}
 
@@ -123,8 +122,8 @@ def _race(
 
 
 def embedding(folder: Path, scale: float, rounds: int) -> None:
-    rows, model = passages(int(4000 * scale)), "sentence-transformers/all-MiniLM-L6-v2"
-    _race(f"Embedding {len(rows):,} passages", EMBED, model, rows, folder, rounds, alone=False)
+    rows = passages(int(4000 * scale))
+    _race(f"Embedding {len(rows):,} passages", EMBED, MINILM, rows, folder, rounds, alone=False)
 
 
 def tokenizing(folder: Path, scale: float, rounds: int) -> None:

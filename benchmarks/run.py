@@ -12,6 +12,7 @@ from harness import workplace  # isort: skip  It puts the tests' helpers on the 
 import models
 import overheads
 import pipelines
+from gpu import gpu
 from reruns import reruns
 from shapes import shapes
 from soak import soak
@@ -30,6 +31,7 @@ def main() -> None:
     own = [
         models.embedding,
         models.tokenizing,
+        gpu,
         short,
         by_row,
         pipelines.steps,
