@@ -13,7 +13,7 @@ from datasets import load_from_disk
 from harness import Contender, afresh, compare, python
 from inputs import pages, passages, write_jsonl
 
-_ONLINE = dict(os.environ)  # As it is before the benchmarks go offline.
+_ONLINE = os.environ | servers.hub_timeout()  # As it is before the benchmarks go offline.
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 EMBED = """

@@ -87,11 +87,6 @@ def environment(**extra):
     return {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **extra}
 
 
-def hub_environment(url, home):
-    """For a stand-in of the Hub. A timeout that the machine sets may be too large for the client."""
-    return environment(HF_ENDPOINT=url, HF_HOME=str(home), HF_HUB_ETAG_TIMEOUT="10")
-
-
 def run(command, check=True, **options):
     options.setdefault("env", environment())
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)

@@ -13,8 +13,13 @@ from contextlib import contextmanager, suppress
 KEY, SECRET = "test-access-key", "test-secret-key"
 
 
+def hub_timeout():
+    """The machine's, cut to a day. The Hub's client fails at once on one of more than 24 days."""
+    return {"HF_HUB_ETAG_TIMEOUT": str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 86400))}
+
+
 def isolated_environment(prefect_home):
-    return {
+    return hub_timeout() | {
         "DO_NOT_TRACK": "1",
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         "PREFECT_HOME": str(prefect_home),

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, unquote, urlparse
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from jobs import hub_environment, numbered, run, script
+from jobs import environment, numbered, run, script
 from reading import rows_of
 
 from prefect_chunks import load
@@ -64,7 +64,9 @@ def test_a_hub_dataset_is_read_and_an_edit_of_the_same_size_costs_one_call(tmp_p
     job = script(tmp_path / "job.py", code)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = hub_environment(f"http://127.0.0.1:{hub.server_port}", tmp_path / "hf")
+        settings = environment(
+            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", HF_HOME=str(tmp_path / "hf")
+        )
         for last, calls in ((4, 4), (5, 1)):
             lines = b'{"n": 3}\n{"n": %d}\n' % last
             hub.files = {"data/2.parquet": table.getvalue().to_pybytes(), "data/10.jsonl": lines}
@@ -74,8 +76,7 @@ def test_a_hub_dataset_is_read_and_an_edit_of_the_same_size_costs_one_call(tmp_p
 
 
 @pytest.mark.parametrize("pattern", ["data", "data/*.jsonl", "data/1.jsonl"])
-def test_a_second_listing_in_one_process_sees_the_hub_as_it_is_now(pattern, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10)
+def test_a_second_listing_in_one_process_sees_the_hub_as_it_is_now(pattern):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         options = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "token": False}

@@ -13,17 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import aiohttp
 import pytest
 import servers
-from jobs import (
-    drain,
-    files,
-    hub_environment,
-    numbered,
-    run,
-    script,
-    squared,
-    squarer,
-    write_jsonl,
-)
+from jobs import drain, environment, files, numbered, run, script, squared, squarer, write_jsonl
 
 from prefect_chunks import Loader, StepCheckpoints, load, map_direct
 from prefect_chunks.storage.errors import StorageError
@@ -95,7 +85,7 @@ def test_the_hub_is_listed_afresh_in_one_process(tmp_path):
                 print(count())
     """
     with serving(Hub) as url:
-        settings = hub_environment(url, tmp_path / "hf")
+        settings = environment(HF_ENDPOINT=url, HF_HOME=str(tmp_path / "hf"))
         assert run(script(tmp_path / "list.py", code), env=settings).stdout == "1\n2\n3\n4\n"
 
 
