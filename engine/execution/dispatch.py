@@ -212,8 +212,8 @@ class Dispatcher:
         values: Any
         if self._options.batch_format == "dict":
             rows = [call.values() for call in calls]
-            values = {name: [row.get(name) for row in rows] for name in keys_of(rows)}
-            values |= {name: [None] * len(rows) for name in filled if name not in values}
+            names = dict.fromkeys([*keys_of(rows), *filled])
+            values = {name: [row.get(name) for row in rows] for name in names}
         else:
             values = as_table()
         fields = [f for block, _ in parts for f in block.rows.fields(block.keying.columns)]

@@ -95,14 +95,13 @@ def walk(
     of_arguments = found.parts.keys() - of_code
     found.find_settings()
     found.finish()
-    if any("getsource" in ast.dump(function) for function in found.reached):
+    spelled = str([*map(ast.dump, found.reached)])
+    if "getsource" in spelled:
         sources = [_source(code) for code in found.definitions()]
         found.parts["the source that getsource reads"] = digest(sources)
     found.code_labels = found.parts.keys() - of_arguments
     # A field such as `output_dir` comes along in a config. It names no input unless the code uses it.
-    spelled = (
-        str([*map(ast.dump, found.reached), *found.unseen, *arguments]) if found.outputs else ""
-    )
+    spelled += str([*found.unseen, *arguments])
     found.texts.update(*(texts for name, texts in found.outputs.items() if name in spelled))
     if state is None:  # Which variables are the step's own is known once all its code is found.
         roots = {code.co_name.replace("<lambda>", "") for code in _codes(functions) if code}

@@ -11,6 +11,8 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
+from prefect_chunks.engine.fingerprint.syntax import texts_of
+
 OURSELVES = __name__.partition(".")[0]
 _STANDARD = ("<frozen", "built-in", "frozen", sysconfig.get_path("stdlib") + os.sep)
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
@@ -57,6 +59,10 @@ class Project:
         loaded = sorted(sys.modules.copy().items())
         own = {name for name, _ in loaded if "." not in name and self.owns(name)}
         return [vars(module) for name, module in loaded if name.partition(".")[0] in own]
+
+    def sources(self) -> list[str]:
+        """The text of each of those modules."""
+        return [text for names in self.namespaces() for text in texts_of(names)]
 
     def portable(self, text: str) -> str:
         """A path as it would be on any machine. Other text is unchanged."""

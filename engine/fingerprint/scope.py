@@ -77,10 +77,11 @@ class Scope:
         computed = {t for t in spelled if _COMPUTED_NAME(t) and is_file_name(t)}
         computed -= {t for t in computed if anywhere(t) in self.mentions.targets_of()}
         paths |= {file for pattern in computed for file in _filled_in(pattern, texts)}
-        read = set(filter(glob.glob, computed & self.mentions.loaded))
-        self.guessed = {self.name_of(t) for t in read if os.path.splitext(t)[0].strip("*._-")}
+        loaded = filter(glob.glob, computed & self.mentions.loaded)
+        patterns = {text for text in loaded if os.path.splitext(text)[0].strip("*._-")}
+        self.guessed = set(map(self.name_of, patterns))
         """Patterns in the current folder, which count unless Python is seen to open their files."""
-        paths |= {t for t in read if self.name_of(t) in self.guessed}
+        paths |= patterns
         programs = (path for path in paths if path.endswith(".py") and os.path.isfile(path))
         roots = self.project.import_roots
         paths |= {

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import Project
-from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_nodes, parse, texts_of
+from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_nodes, parse
 
 CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
@@ -107,7 +107,7 @@ class State:
     def _start(self, name: str) -> str | None:
         """The literal that a variable starts as, if only the step's calls change it from there."""
         setters = self._callers({u.title for u in self._step if name in u.fed}, "passed")
-        texts = [text for names in self._project.namespaces() for text in texts_of(names)]
+        texts = self._project.sources()
         trees = [parse(text) for text in texts if any(word in text for word in {name, *setters})]
         titles, starts = {found.title for found in self._step} - {""}, []
         for other in (u for u in _uses_in(trees) if u not in self._step and u.title not in titles):

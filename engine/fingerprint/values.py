@@ -19,12 +19,11 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from pathlib import PurePath
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
-from prefect_chunks.engine.fingerprint.syntax import texts_of
 from prefect_chunks.storage import redact
 from prefect_chunks.storage.checksums import checksum, digest
 
@@ -83,13 +82,9 @@ class ValueHasher(ABC):
         self.holders: list[Any] = []
         """The objects that lead to the one that is being hashed, outermost first."""
         self._seen: dict[int, tuple[Any, str]] = {}
-        self._spelled = cache(lambda pattern: any(map(re.compile(pattern).search, self.sources)))
+        sources = cache(project.sources)
+        self._spelled = cache(lambda pattern: any(map(re.compile(pattern).search, sources())))
         self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
-
-    @cached_property
-    def sources(self) -> list[str]:
-        """The text of each of the project's modules that is loaded."""
-        return [text for names in self.project.namespaces() for text in texts_of(names)]
 
     @abstractmethod
     def code(self, value: Any) -> Any:
@@ -165,7 +160,7 @@ class ValueHasher(ABC):
         if self.is_record(value):
             is_native = inspect.getattr_static(kind, "__new__") is not object.__new__
             native = self._reduced(value) if is_native else None
-            return [self.value(kind), native, self.members(self._fields(value))]
+            return [self.value(kind), native, self.members(self._fields(value, names))]
         self.packages.add(names[0].partition(".")[0])
         if names[0] in _READERS and getattr(value, "mode", "") in ("r", "rb"):
             return self.value(value.name)
@@ -177,14 +172,14 @@ class ValueHasher(ABC):
             return "inert"
         return [kind.__name__, self._state(value)]
 
-    def _fields(self, value: Any) -> dict[str, Any]:
+    def _fields(self, value: Any, lineage: list[str]) -> dict[str, Any]:
         """The `attributes` of the user's object, and the rest if the project sets or reads that."""
         found, held = attributes(value), getattr(value, "__dict__", {})
         for name in sorted(held.keys() - found.keys()):  # Of a cached property.
             is_set = self._spelled(rf"(?<!self)\.{name} *=[^=]")
             if is_set or name in _set_by_methods(value.__class__):
                 found[name] = held[name]
-        if is_a(value, "pydantic.BaseModel") and self._spelled("exclude_unset|fields_set"):
+        if "pydantic.BaseModel" in lineage and self._spelled("exclude_unset|fields_set"):
             found["model_fields_set"] = sorted(value.model_fields_set)
         return found
 

@@ -109,8 +109,13 @@ def _follow_columns(history: StepHistory, identity: Identity) -> None:
             history.accepted.setdefault(identity.fingerprint, []).append(found)
 
 
+def _todays_record(history: StepHistory, identity: Identity) -> StepRecord | None:
+    """The step's latest record, if that is of today's code and files."""
+    return next((r for r in history.of(identity)[:1] if is_todays(r, identity)), None)
+
+
 def _has_finished(history: StepHistory, identity: Identity) -> bool:
-    return any(r.finished and is_todays(r, identity) for r in history.of(identity)[:1])
+    return bool((record := _todays_record(history, identity)) and record.finished)
 
 
 def _earlier(history: StepHistory, identity: Identity, generation: str) -> StepRecord | None:
@@ -143,15 +148,14 @@ def _require_acceptable(
 
 def _require_confirmed(history: StepHistory, record: StepRecord, identity: Identity) -> None:
     """Stop once if more has changed than the user may have had in mind."""
-    latest = [own for own in history.of(identity)[:1] if is_todays(own, identity)]
-    was_stopped = any(own.was_stopped for own in latest)
+    latest = _todays_record(history, identity)
     changed = identity.changed(identity.counted(record.reads))
     files = [describe(name) for name in changed if not name.endswith(".py")]
     doubts = []
     has_both = files and record.fingerprint != identity.fingerprint
     if has_both and not latest:  # A run of today's code has named both.
         doubts.append(f"its code has changed and so has {files[0]}")
-    if record.following != identity.following and not was_stopped:
+    if record.following != identity.following and not (latest and latest.was_stopped):
         doubts.append(
             f"the steps after it went from {record.following} to {identity.following}, so some of "
             "its work may have moved"

@@ -20,7 +20,8 @@ def columns_to_fill(
 ) -> tuple[str, ...]:
     """Those that the function cannot do without and some row has. As a rule, the first rows do."""
     step = plan.identity.step
-    needed = columns_needed(step) if step.options.independent and plan.calls else ()
+    if not (step.options.independent and plan.calls and (needed := columns_needed(step))):
+        return ()
     lacking, numbers = set(needed), [*plan.todo, *plan.stored]
     lots = [*in_lots(plan, numbers[:1], executor), *in_lots(plan, numbers[1:], executor)]
     for lot, size in lots:

@@ -69,6 +69,7 @@ class Acceptance(msgspec.Struct):
     input: str = ""
     """If their keys lack a column that the step now reads, a digest of its input when accepted."""
     is_tentative: bool = False
+    """Whether it is dropped unless the next plan of the step uses some of them."""
 
     def covers(self, section: Section, identity: Identity) -> bool:
         reads = identity.counted(section.reads)
