@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.engine.execution.journal import new_name
-from prefect_chunks.engine.planning.appending import Lineage, Staying
+from prefect_chunks.engine.planning.appending import Staying
+from prefect_chunks.engine.planning.lineage import Lineage
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.storage.checksums import FORMAT, digest
 from prefect_chunks.storage.columns.features import cast, cast_schema

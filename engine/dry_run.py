@@ -70,7 +70,7 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
     state, refusal = RunState(plan.spec, plan=plan, reasons=reasons.of_input(plan)), None
     try:
         require_prices(plan.spec)
-        plan.refuse_shrinking()
+        plan.find_gone_rows()
         accept_pending(plan)
     except (DamageError, SourceError, UsageError) as error:
         refusal = str(error)

@@ -81,7 +81,7 @@ def _run(
 
     executor = exits.enter_context(closing(make_executor(job, lease, inputs)))
     state.plan = plan = Plan(spec, job, inputs, generation, executor)
-    plan.refuse_shrinking()
+    plan.find_gone_rows()
     for notice in appended.notices(plan):
         observer.warn(notice)
     state.reasons = reasons.of_input(plan)

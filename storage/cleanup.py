@@ -14,6 +14,7 @@ from prefect_chunks.storage.local import final_name
 from prefect_chunks.storage.names import LAST_RUN, MARKER, SCRATCH, STATE
 from prefect_chunks.storage.pending import DOLLARS
 from prefect_chunks.storage.versions import (
+    CLAIMS,
     DATA,
     DIGESTS,
     INFO,
@@ -26,7 +27,7 @@ from prefect_chunks.storage.versions import (
 )
 
 _UNPACKED = re.compile(SCRATCH + r"/[0-9a-f]{32}[\w.-]*")
-_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS, DOLLARS, LAST_RUN
+_RECORDS = STATE, INFO, STAMPS, MARKER, PLAN, STEPS, DIGESTS, CLAIMS, DOLLARS, LAST_RUN
 _REPLACED = re.compile("|".join([*map(re.escape, _RECORDS), RECEIPTS.pattern, KEPT.pattern]))
 
 

@@ -40,6 +40,7 @@ STAMPS = "_versions/stamps.json"
 PLAN = "_versions/plan.json"
 STEPS = "_versions/steps.json"
 DIGESTS = "_versions/digests.json"
+CLAIMS = "_versions/claims.json"
 MANIFEST = re.compile(r"_versions/(\d{6,})-[0-9a-f]{16}\.json")
 DATA = re.compile(r"(data/part|data/cast|_results/step)-[0-9a-f]{24}\.arrow")
 ORIGINS = re.compile(r"_versions/source-[0-9a-f]{16}\.json")

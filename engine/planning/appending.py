@@ -6,14 +6,15 @@ Appended rows cannot be computed again, so whatever would lose them is refused w
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.planning.lineage import CLAIM, Lineage, trace
 from prefect_chunks.engine.planning.origins import (
     Origin,
     Origins,
@@ -27,53 +28,15 @@ from prefect_chunks.engine.planning.origins import (
     row_ids,
     stored_hashes,
 )
-from prefect_chunks.storage.columns.hashes import mixed, ordinals
+from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.storage.columns.hashes import mixed
 from prefect_chunks.storage.errors import DamageError, SourceError, UsageError
 from prefect_chunks.storage.folder import Folder
 from prefect_chunks.storage.job import Job
-from prefect_chunks.storage.ledger import Ledger
-from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import Recipe, StoredChunk
 from prefect_chunks.storage.versions import Manifest
 
 _MOST_MISMATCHES = 0.001  # Expected, where rows can be told apart only by half a hash.
-
-
-@dataclass
-class Lineage:
-    """Output row `n` was made from the source rows `ids[starts[n] : stops[n]]`."""
-
-    ids: Any
-    starts: Any
-    stops: Any
-
-    def count(self, marked: Any) -> Any:
-        """For each output row, how many of its source rows are marked."""
-        sums = np.append(0, np.cumsum(marked))
-        return sums[self.stops] - sums[self.starts]
-
-    def encode(self) -> bytes:
-        arrays = self.ids.astype("<u8"), self.starts.astype("<u4"), self.stops.astype("<u4")
-        return msgspec.msgpack.encode({"sources": [array.tobytes() for array in arrays]})
-
-    @classmethod
-    def read(cls, saved: StoredChunk) -> Lineage:
-        arrays = msgspec.msgpack.decode(saved.read(saved.section.ledger))["sources"]
-        return cls(*map(np.frombuffer, arrays, ("<u8", "<u4", "<u4"), strict=True))
-
-    def select(self, rows: Any) -> Lineage:
-        """For these output rows alone, of which there is at least one."""
-        starts, stops = self.starts[rows], self.stops[rows]
-        first = starts.min()
-        return Lineage(self.ids[first : stops.max()], starts - first, stops - first)
-
-    @classmethod
-    def join(cls, many: Sequence[Lineage]) -> Lineage:
-        offsets = np.cumsum([0, *(len(own.ids) for own in many)])
-        shifted = [
-            (o.ids, o.starts + at, o.stops + at) for o, at in zip(many, offsets, strict=False)
-        ]
-        return cls(*map(np.concatenate, zip(*shifted, strict=True)))
 
 
 @dataclass(repr=False)
@@ -96,6 +59,29 @@ class Staying:
 class Appended:
     staying: list[Staying] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    claims: dict[str, Any] = field(default_factory=dict)
+    """By a step's fingerprint, the results of source rows that have gone."""
+    present: Any = ()
+    """The ids of today's source rows."""
+
+    @cached_property
+    def withheld(self) -> Any:
+        """The ids of the results that wait for their own rows, so that no new row repeats a sample."""
+        claims = np.concatenate([np.empty(0, CLAIM), *self.claims.values()])
+        return claims["result"][~np.isin(claims["source"], self.present)]
+
+    def claims_to_keep(self, store: ResultStore, todays: Collection[str]) -> dict[str, bytes]:
+        """Those whose results may still be stored. `todays` are the fingerprints of the steps."""
+        kept = {}
+        for fingerprint, claims in self.claims.items():
+            stored = store.everything(fingerprint) if fingerprint in todays else []
+            families = [saved.section.families for saved in stored]
+            if families and None not in families:
+                listed = [family for own in families for family in own or ()]
+                claims = claims[np.isin(claims["result"] >> 32, listed)]
+            if len(claims) and store.has_results(fingerprint):
+                kept[fingerprint] = claims.tobytes()
+        return kept
 
 
 def recipe_of(folder: Folder, head: Manifest) -> Recipe:
@@ -104,7 +90,9 @@ def recipe_of(folder: Folder, head: Manifest) -> Recipe:
     return [(own[0].fingerprint, {k: v for s in own for k, v in s.reads.items()}) for own in steps]
 
 
-def find_appended(job: Job, today: Origins, intact: set[str], force: bool) -> Appended:
+def find_appended(
+    job: Job, today: Origins, claims: Mapping[str, bytes], intact: set[str], force: bool
+) -> Appended:
     """Hash today's rows, and find the published rows that are not made from them."""
     folder, head, found = job.folder, job.history.head, Appended()
     if not force and job.history.number != (head.version if head else 0):
@@ -124,6 +112,10 @@ def find_appended(job: Job, today: Origins, intact: set[str], force: bool) -> Ap
     before = _earlier_ids(folder, head, earlier or [], today.pieces, ids, force)
     is_new, places = ~np.isin(ids, before), place_ids(today.pieces)
     arrived, present = np.sort(np.append(ids[is_new], places[is_new])), np.append(ids, places)
+    found.present = present
+    for fingerprint, data in claims.items():  # A row that the version has again has a result in it.
+        own = np.frombuffer(data, CLAIM)
+        found.claims[fingerprint] = own[~np.isin(own["source"], before)]
 
     for saved in (saved for saved in head.saved(folder) if saved.section.appended):
         try:
@@ -218,10 +210,11 @@ def _add_newly_gone(
     intact: set[str],
     force: bool,
 ) -> None:
-    starts, stops, failed = _trace(folder, head, len(ids))
-    lineage, recipe = Lineage(ids, starts, stops), recipe_of(folder, head)
-    counts = lineage.count(gone)
-    if repeated := int(((counts > 0) & (counts < stops - starts)).sum()):
+    lineage, failed, claims = trace(folder, head, ids, gone)
+    for fingerprint, own in claims.items():
+        found.claims[fingerprint] = np.append(found.claims.get(fingerprint, own[:0]), own)
+    counts, recipe = lineage.count(gone), recipe_of(folder, head)
+    if repeated := int(((counts > 0) & (counts < lineage.stops - lineage.starts)).sum()):
         found.notices.append(
             f"{repeated:,} rows come from batches that changed their number of rows, and only some "
             "of whose input has gone. They all stay, so rows of the remaining input may be there "
@@ -254,30 +247,3 @@ def _is_whole(chunks: Sequence[StoredChunk], force: bool) -> bool:
             raise
         return False
     return True
-
-
-def _trace(folder: Folder, head: Manifest, count: int) -> tuple[Any, Any, Any]:
-    """For each output row its range of source rows, and the source rows behind failed calls."""
-    starts, stops, failed = np.arange(count), np.arange(count) + 1, []
-    for step in head.by_step(folder):
-        chunks = [saved for saved in step if not saved.section.appended]
-        firsts, lasts, offset = [], [], 0
-        for saved, ledger in zip(chunks, ahead(Ledger.read, chunks, folder.readers), strict=True):
-            first, last = _inputs_of_rows(ledger, saved.section.inputs)
-            firsts.append(offset + first)
-            lasts.append(offset + last)
-            failed.append(starts[offset + ledger.skipped.astype(np.int64)])
-            offset += saved.section.inputs
-        starts, stops = starts[np.concatenate(firsts)], stops[np.concatenate(lasts)]
-    return starts, stops, np.unique(np.concatenate(failed))
-
-
-def _inputs_of_rows(ledger: Ledger, count: int) -> tuple[Any, Any]:
-    """For each output row of a chunk, the first and the last input row that it may come from."""
-    called = np.delete(np.arange(count), ledger.skipped)
-    if not len(ledger.calls):  # A job without a function copies its rows.
-        return called, called
-    inputs, rows = ledger.calls["inputs"].astype(np.int64), ledger.calls["rows"]
-    lined_up = np.repeat(inputs == rows, rows)
-    first = np.repeat(np.cumsum(inputs) - inputs, rows) + np.where(lined_up, ordinals(rows), 0)
-    return called[first], called[np.where(lined_up, first, first + np.repeat(inputs, rows) - 1)]

@@ -57,7 +57,7 @@ def _with_origins(keys: Any, origins: Any) -> Any:
 
 
 class Index:
-    """The results in `chunks`, earlier ones first, less those that are in use, retired or stale.
+    """The results in `chunks`, earlier ones first, less those that are in use, withheld or stale.
 
     It holds half of each key, which the chunk that reads a result compares in full.
     """
@@ -66,7 +66,7 @@ class Index:
         self,
         chunks: Sequence[StoredChunk],
         in_use: Sequence[StoredChunk],
-        retired: Any,
+        withheld: Any,
         is_current: IsCurrent,
     ) -> None:
         self._chunks = [saved for saved in chunks if saved.section.calls]
@@ -85,7 +85,7 @@ class Index:
         ids = ids[order]
         self._free[order[1:][ids[1:] == ids[:-1]]] = False  # A result that was copied counts once.
         taken = (ledger.calls["id"] for ledger in readable_ledgers(related(in_use, self._chunks)))
-        for some in chain([retired], taken) if total else ():
+        for some in chain([withheld], taken) if total else ():
             at = np.minimum(np.searchsorted(ids, some), total - 1)
             self._free[order[at[ids[at] == some]]] = False
         del ids, order

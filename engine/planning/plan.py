@@ -4,6 +4,9 @@ import copy
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
+from typing import Any
+
+import numpy as np
 
 from prefect_chunks.engine import format_1
 from prefect_chunks.engine.execution.chunk import ChunkTask
@@ -28,7 +31,7 @@ from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.versions import DIGESTS, PLAN
+from prefect_chunks.storage.versions import CLAIMS, DIGESTS, PLAN
 
 Known = dict[str, tuple[str, str]]
 
@@ -39,12 +42,13 @@ class Plan:
     ) -> None:
         self.spec, self.job, self.generation, self._executor = spec, job, generation, executor
         self.inputs = inputs
-        folder, files = job.folder, job.files
-        self.last = (read_cache(folder, PLAN, PlanCache) if PLAN in files else None) or PlanCache()
+        self.appended: Appended | None = None
+        """The published rows whose input has gone, if the job appends."""
+        self.last = self._read(PLAN, PlanCache) or PlanCache()
         """What the last run left."""
-        self.known = (read_cache(folder, DIGESTS, Known) if DIGESTS in files else None) or {}
+        self.known = self._read(DIGESTS, Known) or {}
         self.history = StepHistory.read(job)
-        self._written = {PLAN: self.last, DIGESTS: dict(self.known)}
+        self._written: dict[str, Any] = {PLAN: self.last, DIGESTS: dict(self.known)}
         self._written_history = copy.deepcopy(self.history)
         self._started_generation = job.generation()
 
@@ -67,6 +71,9 @@ class Plan:
         self.store = ResultStore(job, [step.fingerprint for step in self.steps], executor.map)
         self.origins = Origins.of(self.source, executor)
         self._complete_history()
+
+    def _read[T](self, name: str, kind: type[T]) -> T | None:
+        return read_cache(self.job.folder, name, kind) if name in self.job.files else None
 
     def _complete_history(self) -> None:
         """Add what no run wrote down: a job in format 1, and the reads of a run that did not end."""
@@ -119,12 +126,17 @@ class Plan:
 
     def of_step(self, step: Identity, chunks: list[Chunk]) -> StepPlan:
         removed = sorted(step.step.options.remove_columns), sorted(self.spec.options.remove_columns)
-        plan = find_stored(
-            step, chunks, (step is self.steps[-1], removed), self.store, self.history
-        )
+        form, withheld = (step is self.steps[-1], removed), self._withheld
+        plan = find_stored(step, chunks, form, self.store, self.history, withheld)
         if plan.todo and step.step.functions:
-            look_up(plan, self.store, self.history, self._executor, self._readable)
+            look_up(plan, self.store, self.history, withheld, self._executor, self._readable)
         return plan
+
+    @cached_property
+    def _withheld(self) -> Any:
+        """The ids of the results that no row gets: those discarded, and those of appended rows."""
+        retired = self.history.retired_ids
+        return np.append(retired, self.appended.withheld) if self.appended else retired
 
     def columns_to_fill(self, plan: StepPlan) -> tuple[str, ...]:
         return columns_to_fill(plan, self._executor, self._readable)
@@ -166,28 +178,29 @@ class Plan:
         hits = plan.hits.get(number, [])
         return ChunkTask(number, name, plan.keys[number], chunk, plan.indices[number], hits)
 
-    @cached_property
-    def appended(self) -> Appended | None:
-        """The published rows whose input has gone. None unless the job appends."""
-        options = self.spec.options
-        if options.limit or not self.spec.appends(self.job.history.head):
-            return None
-        found = find_appended(self.job, self.origins, self.store.inventory.intact, options.force)
-        require_same_splits(found, self.source.chunks)
-        return found
-
-    def refuse_shrinking(self) -> None:
+    def find_gone_rows(self) -> None:
         """Raise unless the rows whose input has gone can stay, or few enough of them go."""
-        head, options = self.job.history.head, self.spec.options
-        if self.appended is None and head and not (options.force or options.limit):
-            shrinking.refuse_shrinking(self.job.folder, head, self.origins)
+        job, options = self.job, self.spec.options
+        if options.limit:
+            return
+        if self.spec.appends(job.history.head):
+            claims = self._written[CLAIMS] = self._read(CLAIMS, dict[str, bytes]) or {}
+            intact = self.store.inventory.intact
+            self.appended = find_appended(job, self.origins, claims, intact, options.force)
+            require_same_splits(self.appended, self.source.chunks)
+        elif job.history.head and not options.force:
+            shrinking.refuse_shrinking(job.folder, job.history.head, self.origins)
 
     def write(self) -> None:
         """Store what the next run should know, as far as it has changed."""
         if self.generation != self._started_generation:
             self.job.start_generation(self.generation, trial=bool(self.spec.options.limit))
             self._started_generation = self.generation
-        for name, value in {PLAN: self.source.cache, DIGESTS: dict(self.known)}.items():
+        records: dict[str, Any] = {PLAN: self.source.cache, DIGESTS: dict(self.known)}
+        if self.appended:
+            todays = [step.fingerprint for step in self.steps]
+            records[CLAIMS] = self.appended.claims_to_keep(self.store, todays)
+        for name, value in records.items():
             if value != self._written[name]:
                 self.job.folder.write(name, [to_checked_json(value)])
                 self._written[name] = value

@@ -68,9 +68,17 @@ class StepPlan:
 
 
 def find_stored(
-    identity: Identity, chunks: list[Chunk], form: Any, store: ResultStore, history: StepHistory
+    identity: Identity,
+    chunks: list[Chunk],
+    form: Any,
+    store: ResultStore,
+    history: StepHistory,
+    withheld: Any,
 ) -> StepPlan:
-    """A plan with the chunks that need no work. `form` is what else shapes a stored chunk."""
+    """A plan with the chunks that need no work.
+
+    `form` is what else shapes a stored chunk, and `withheld` the ids of results that are not to be used.
+    """
     indices = first_indices(chunks)
     keying, seen, keys = identity.keying, Counter[str](), []
     form = (form, keying.outputs) if keying.outputs else form
@@ -84,7 +92,7 @@ def find_stored(
     if _has_accepted_published(identity, store, history):  # Those win, which only `look_up` sees.
         whole = {key: saved for key, saved in whole.items() if store.is_published(saved)}
     stored = {number: whole[key] for number, key in enumerate(keys) if key in whole}
-    unusable = set(_unusable(list(stored.values()), identity, store, history.retired_ids))
+    unusable = set(_unusable(list(stored.values()), identity, store, withheld))
     plan = StepPlan(identity, chunks, indices, keys)
     plan.stored = {number: saved for number, saved in stored.items() if id(saved) not in unusable}
     plan.reads = _reads_of(current, identity)
@@ -111,9 +119,9 @@ def _reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, st
 
 
 def _unusable(
-    chunks: list[StoredChunk], identity: Identity, store: ResultStore, retired: Any
+    chunks: list[StoredChunk], identity: Identity, store: ResultStore, withheld: Any
 ) -> Iterator[int]:
-    """The `id` of each chunk with a result that is stale, retired, or in another of the chunks.
+    """The `id` of each chunk with a result that is stale, withheld, or in another of the chunks.
 
     Chunks that were published together share no result, so as a rule no ledger is read.
     """
@@ -122,7 +130,7 @@ def _unusable(
         if not ledger.reads or any(map(identity.changed, ledger.reads.values())):
             yield id(saved)
 
-    discarded = set(np.unique(retired >> 32).tolist())
+    discarded = set(np.unique(withheld >> 32).tolist())
     counts = Counter(family for s in chunks for family in s.section.families or ())
     unlisted = any(s.section.families is None for s in chunks)
 
@@ -135,7 +143,7 @@ def _unusable(
 
     involved = related(chunks, list(filter(is_doubtful, chunks)))
     involved.sort(key=lambda saved: not store.is_published(saved))
-    ids = [retired, *(ledger.calls["id"].copy() for ledger in readable_ledgers(involved))]
+    ids = [withheld, *(ledger.calls["id"].copy() for ledger in readable_ledgers(involved))]
     is_first = np.zeros(sum(map(len, ids)), bool)
     is_first[np.unique(np.concatenate(ids), return_index=True)[1]] = True
     by_chunk = np.split(is_first, np.cumsum(list(map(len, ids))))[1:]
@@ -146,6 +154,7 @@ def look_up(
     plan: StepPlan,
     store: ResultStore,
     history: StepHistory,
+    withheld: Any,
     executor: Executor,
     readable: Callable[[Chunk], Chunk],
 ) -> None:
@@ -168,9 +177,7 @@ def look_up(
     for keying in sorted(candidates, key=lambda k: not any(map(store.is_published, candidates[k]))):
         chunks = candidates[keying]
         chunks.sort(key=lambda saved: not store.is_published(saved))
-        index = Index(
-            chunks, in_use, history.retired_ids, lambda reads: not identity.changed(reads)
-        )
+        index = Index(chunks, in_use, withheld, lambda reads: not identity.changed(reads))
         keyed = {}
         for lot, size in in_lots(plan, plan.todo, executor):
             if not index.left:

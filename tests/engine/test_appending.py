@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import secrets
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -12,9 +13,11 @@ from jobs import drain, failing, numbered, squared, squarer, write_jsonl
 
 from prefect_chunks import diff, load, map_direct, plan, redo, step
 from prefect_chunks.cli import main
+from prefect_chunks.engine.planning.lineage import CLAIM
+from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.errors import DamageError, SchemaConflictError, SourceError
 from prefect_chunks.storage.folder import open_folder
-from prefect_chunks.storage.versions import read_manifest
+from prefect_chunks.storage.versions import CLAIMS, read_manifest
 
 
 @pytest.fixture
@@ -210,6 +213,55 @@ def test_any_nights_give_what_a_plain_loop_gives(night, out, seed):
                 changes[row.pop("change")][json.dumps(row, sort_keys=True)] += 1
             assert changes == {"added": now - before, "removed": before - now}
         before = now
+
+
+def draw(row):
+    return {"sample": secrets.randbits(60), "topic": row["n"]}
+
+
+def draw_many(batch):
+    return {"second": [secrets.randbits(60) for _ in batch["topic"]]}
+
+
+def keep_half(row):
+    return [{}] if row["sample"] % 2 else []
+
+
+@pytest.mark.parametrize("first_appends", [False, True])
+def test_the_same_rows_each_night_are_new_samples_and_a_file_put_back_is_free(
+    night, out, first_appends
+):
+    steps = [step(draw), step(keep_half), step(draw_many, batched=True, independent=True)]
+    for day in range(4):
+        result = night({day: [1] * 20}, steps, append=first_appends or day > 0, keep_versions=1)
+        assert result.steps["draw"].calls == 20  # Nor does it get the samples that were dropped.
+    rows = load(out).to_list()
+    assert len({row["sample"] for row in rows}) == len({row["second"] for row in rows}) == len(rows)
+    assert night({0: [1] * 20}, steps).calls == 0
+    assert sorted(load(out).to_list(), key=str) == sorted(rows, key=str)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_over_any_nights_each_source_row_is_called_once_and_keeps_its_sample(night, out, seed):
+    chance, files, seen, samples = random.Random(seed), {"a": [0]}, set(), set()
+    for _ in range(10):
+        today = {name: files[name] for name in files if chance.random() < 0.5}
+        today[chance.choice("abcd")] = chance.choices(range(2), k=chance.randint(1, 4))
+        files |= today
+        rows = {(f, n, own[:at].count(n)) for f, own in today.items() for at, n in enumerate(own)}
+        size = chance.choice([None, 2])
+        result = night(today, draw, append=True, chunk_size=size, keep_versions=1)
+        assert result.calls == len(rows - seen)
+        seen |= rows
+        assert samples <= (samples := set(load(out)["sample"]))
+        assert len(samples) == len(seen) == result.rows
+
+
+def test_claims_go_with_their_results(night, out):
+    for day in range(4):
+        night({day: range(5)}, draw, append=True, keep_versions=1, keep_results=0)
+    (claims,) = read_cache(open_folder(out), CLAIMS, dict[str, bytes]).values()
+    assert len(claims) == 5 * CLAIM.itemsize
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "note.txt"])
