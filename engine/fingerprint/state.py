@@ -109,12 +109,14 @@ class State:
         setters = self._callers({u.title for u in self._step if name in u.fed}, "passed")
         texts = self._project.sources()
         trees = [parse(text) for text in texts if any(word in text for word in {name, *setters})]
-        titles, starts = {found.title for found in self._step} - {""}, []
+        titles, starts, is_read = {found.title for found in self._step} - {""}, [], False
         for other in (u for u in _uses_in(trees) if u not in self._step and u.title not in titles):
             starts += (values := [value for target, value in other.assigned if target == name])
-            is_set = other.written.count(name) > len(values) or setters & other.passed - self._roots
-            if is_set or name in other.read:
+            if other.written.count(name) > len(values) or setters & other.passed - self._roots:
                 return None
+            is_read |= name in other.read
+        if is_read and not all(type(getattr(s, "value", None)) in (int, float) for s in starts):
+            return None  # Whoever gets hold of anything but a number may change it.
         is_aliased = re.search(rf"\b{name}( as |=)", "".join(texts))  # By an import or a keyword.
         is_literal = len({*map(ast.unparse, starts)}) == 1 and _only(_names(starts[0]), _EMPTY)
         return ast.unparse(starts[0]) if is_literal and not is_aliased else None

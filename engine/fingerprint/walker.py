@@ -11,11 +11,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import schemas, settings, syntax
 from prefect_chunks.engine.fingerprint.mentions import Mentions, query_words
+from prefect_chunks.engine.fingerprint.methods import attributes_used
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
 from prefect_chunks.engine.fingerprint.settings import PACES, Setting, Value
@@ -105,11 +106,26 @@ class Walker(ValueHasher):
 
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
+        is_bound = type(value) is MethodType and self.is_record(value.__self__)
+        if is_bound and (used := attributes_used(value, self.project)) is not None:
+            return self._method(value, used)
         home = _home(value) if type(value) is FunctionType else ""
         if not (home and self.project.owns(home)):
             return self.value(value)
         name = value.__code__.co_qualname.rpartition("<locals>.")[2]
         return self._part(value, name, value.__module__, partial(self._function, value))
+
+    def _method(self, method: MethodType, used: set[str]) -> Any:
+        """Where other code reaches the object or its class too, all of that counts there."""
+        owner, kind = method.__self__, type(method.__self__)
+        own = self._part(
+            (kind, method.__func__),
+            kind.__name__,
+            kind.__module__,
+            partial(self._class, kind, used),
+        )
+        held = {name: value for name, value in attributes(owner).items() if name in used}
+        return [self.called(method.__func__), own, self.members(held)]
 
     def code(self, value: Any) -> Any:
         is_function, home = isinstance(value, FunctionType), _home(value)
@@ -134,7 +150,11 @@ class Walker(ValueHasher):
         self.attributes[self._label].update(members)
         return [[k, self._stand_in(k, v, True) or self.value(v, k)] for k, v in members.items()]
 
-    def _class(self, kind: type) -> Any:
+    def _class(self, kind: type, used: set[str] | None = None) -> Any:
+        """With the special members and the `used` ones, or else with all."""
+        members = schemas.members(kind)
+        if used is not None:
+            members = {k: v for k, v in members.items() if k in used or k.startswith("__")}
         names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
         self.mentions.variables.update(schemas.variables(kind))
         self.varying_fields.update(schemas.varying_fields(kind))
@@ -144,7 +164,7 @@ class Walker(ValueHasher):
             self.value(head, may_be_path=False),
             schemas.docstring(kind),
             self._annotations(schemas.declared_types(kind), names),
-            self.members(schemas.members(kind)),
+            self.members(members),
             self._columns(kind, names) if schemas.is_orm_model(kind) else None,
         ]
 

@@ -218,15 +218,22 @@ def test_the_form_has_the_everyday_fields_first_and_describes_every_field():
 
 @pytest.mark.parametrize(
     ("statement", "name"),
-    [("config.MODEL = 'big'", "MODEL"), ("decimal.getcontext().prec = 3", "prec of decimal")],
+    [
+        ("config.MODEL = 'big'", "MODEL"),
+        ("decimal.getcontext().prec = 3", "prec of decimal"),
+        ("config.get()['size'] = 2", "get()"),
+        ("config.get(); config.MODEL = 'big'", "there MODEL"),
+    ],
 )
 def test_a_script_is_not_served_if_its_runs_would_lack_what_it_has_set(tmp_path, statement, name):
-    script(tmp_path / "config.py", "MODEL = 'small'")
+    config = "import functools\nMODEL = 'small'\n@functools.cache\ndef get(): return {'size': 1}"
+    script(tmp_path / "config.py", config)
     code = """
         import decimal, time, config
         from prefect_chunks import map_chunks
         STARTED = time.time()
-        def ask(row): return {"at": STARTED, "model": config.MODEL, "n": decimal.Decimal(1) / 3}
+        def ask(row):
+            return config.get() | {"at": STARTED, "model": config.MODEL, "n": decimal.Decimal(1) / 3}
         if __name__ == "__main__":
             STATEMENT
             map_chunks.serve("ask", parameters={"source": "in", "transform": ask, "output": "out"})

@@ -19,8 +19,36 @@ class Model:
 M = Model()
 M.ask('«a¦b»')
 def f(row): return M.ask('q')"""
+METHODS = """
+import tenacity
+class Job:
+    STYLE = 'a'
+    def __init__(self, model, pattern): self.model, self.pattern, self.calls = model, pattern, 0
+    @property
+    def title(self): return self.prefix()
+    def prefix(self): return %s
+    @tenacity.retry
+    def ask(self, row):
+        self.calls += 1
+        return %s
+    def parse(self, text): return text + %s
+    def cost(self): return self.calls * 2
+JOB = Job(%s)
+f = JOB.ask
+"""
+SAME, EDITED = "'a'", "'«a¦b»'"
 
 CHANGES_ROWS = {
+    "a method that the step's method reaches": METHODS % (EDITED, "self.title", SAME, "1, 2"),
+    "an attribute that the step's method reads": METHODS % (SAME, "self.model", SAME, "«1¦2», 2"),
+    "a method that is found by name": METHODS
+    % (SAME, "getattr(self, 'parse')('')", EDITED, "1, 2"),
+    "a method that is reached through a variable": METHODS
+    % (SAME, "JOB.parse('')", EDITED, "1, 2"),
+    "a method that is reached through the class": METHODS
+    % (SAME, "self.__class__.parse(0, '')", EDITED, "1, 2"),
+    "a method of an object that is held by its attribute": METHODS
+    % (SAME, "self.model[0].parse('')", EDITED, "[Job(1, 2)], 2"),
     "what a template includes through another, after a trial": {
         "job.py": TEMPLATE + TRIED,
         "p.j2": "{% include 'q.j2' %}",
@@ -87,6 +115,10 @@ CHANGES_ROWS = {
     "a history that the step reads": HISTORY % "self.history[0]['text']",
 }
 LEAVES_ROWS = {
+    "another method of the step's class": METHODS
+    % (SAME, "self.title, self.STYLE", EDITED, "1, 2"),
+    "an attribute that only another method reads": METHODS % (SAME, "self.model", SAME, "1, «2¦3»"),
+    "a count of calls that a report reads": METHODS % (SAME, "1", SAME, "1, 2") + "«¦f({})»",
     "a history that the step only adds to": HISTORY % "text",
     "another file with the extension of a computed name": {
         "job.py": CACHED.format("{name}.txt"),
