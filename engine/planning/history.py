@@ -1,8 +1,8 @@
 """What a job remembers of its steps: the code that has run, what was accepted, and what to redo.
 
 No stored result depends on this record. Without it a run cannot say what changed, calls again for
-accepted results that it has not copied yet, forgets a `redo` that it has not carried out, numbers
-a service's steps in their order, and knows a pinned step by its name.
+accepted results that it has not copied yet, forgets a `redo` that it has not carried out, tells
+like steps apart by their order, and knows a pinned step by its name.
 """
 
 from typing import Any
@@ -11,8 +11,7 @@ import msgspec
 import numpy as np
 
 from prefect_chunks.engine.planning.identity import Identity
-from prefect_chunks.engine.planning.pins import Pin
-from prefect_chunks.engine.planning.services import Numbers
+from prefect_chunks.engine.planning.marks import Marked
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.checksums import read_cache, to_checked_json
 from prefect_chunks.storage.job import Job
@@ -94,8 +93,7 @@ class StepHistory(msgspec.Struct):
     run: str = ""
     """For `load(partial=True)`: the fingerprint whose chunks are the output, and the latest run that
     had work to do, as in its checkpoints' names."""
-    services: Numbers = {}
-    pins: list[Pin] = []
+    marks: list[Marked] = []
     removed: list[str] | None = None
     """The names in `remove_columns` when a run last published."""
 

@@ -17,9 +17,9 @@ from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_
 from prefect_chunks.engine.planning.columns import columns_to_fill
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
+from prefect_chunks.engine.planning.marks import mark_steps
 from prefect_chunks.engine.planning.origins import Origins
-from prefect_chunks.engine.planning.pins import mark_pinned
-from prefect_chunks.engine.planning.services import cost_today, number_services
+from prefect_chunks.engine.planning.services import cost_today
 from prefect_chunks.engine.planning.source import PlanCache, cut_source
 from prefect_chunks.engine.planning.step_plan import StepPlan, find_stored, look_up
 from prefect_chunks.engine.planning.store import ResultStore
@@ -53,9 +53,7 @@ class Plan:
         self._started_generation = job.generation()
 
         self.steps = identify(spec, inputs, generation, self.known)
-        mark_pinned(self.steps, self.history.pins)
-        _number_repeated(self.steps, self.history.records)
-        number_services(self.steps, self.history.services)
+        mark_steps(self.steps, self.history.marks)
         for step in self.steps:
             step.beside = {s.step.name: s.fingerprint for s in self.steps if s is not step}
         self.source = cut_source(
@@ -210,16 +208,3 @@ class Plan:
         if self.history != self._written_history:
             self.history.write(self.job)
             self._written_history = copy.deepcopy(self.history)
-
-
-def _number_repeated(steps: Sequence[Identity], records: Sequence[StepRecord]) -> None:
-    """Two steps of one function share no results. Each keeps the number that its name has had."""
-    numbers = range(2, len(steps) + len(records) + 1)
-    for first in {step.fingerprint for step in steps if not step.step.service}:
-        alike = [step for step in steps if step.fingerprint == first]
-        free = [first, *(digest(first, number) for number in numbers)]
-        known = [record for record in reversed(records) if record.fingerprint in free]
-        had = {step: [r.fingerprint for r in known if r.name == step.step.name] for step in alike}
-        for step in sorted(alike, key=lambda step: not had[step]):
-            step.fingerprint = next(f for f in [*had[step], *free] if f in free)
-            free.remove(step.fingerprint)
