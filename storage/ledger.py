@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from prefect_chunks.storage.checksums import FORMAT
 from prefect_chunks.storage.columns.arrays import table_of
-from prefect_chunks.storage.columns.exact import concat_exact, without_ranges
+from prefect_chunks.storage.columns.exact import concat_exact, with_json_lines, without_ranges
 from prefect_chunks.storage.columns.hashes import ordinals
-from prefect_chunks.storage.columns.tables import concat, take
+from prefect_chunks.storage.columns.tables import take
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import Section, StoredChunk
@@ -77,6 +77,7 @@ class _Encoded(msgspec.Struct, omit_defaults=True):
     reads: dict[int, dict[str, str]] = {}
     skipped: bytes = b""
     failures: list[Failure] = []
+    exact: dict[str, bytes] = {}
     packed: bytes = b""
     """Format 1 has this in place of `calls` and `shape_of_row`."""
 
@@ -91,6 +92,8 @@ class Ledger:
     skipped: Any = field(default_factory=lambda: np.empty(0, np.uint32))
     """The chunk's input rows that have no result. The calls cover the others, in order."""
     failures: list[Failure] = field(default_factory=list)
+    exact: dict[str, bytes] = field(default_factory=dict)
+    """The returned columns whose type in the output has changed some value, as JSON Lines."""
 
     def encode(self) -> bytes:
         calls = self.calls
@@ -102,6 +105,7 @@ class Ledger:
             self.reads,
             self.skipped.astype("<u4").tobytes(),
             self.failures,
+            self.exact,
         )
         return msgspec.msgpack.encode(encoded)
 
@@ -120,7 +124,8 @@ class Ledger:
         elif not found.shape_of_row:
             shape_of_row = np.zeros(calls["rows"].sum(), np.uint32)
         skipped = np.frombuffer(found.skipped, "<u4")
-        return cls(calls, found.shapes, shape_of_row, found.reads, skipped, found.failures)
+        rest = found.reads, skipped, found.failures, found.exact
+        return cls(calls, found.shapes, shape_of_row, *rest)
 
     def section(self, key: str, fingerprint: str, inputs: int, reads: dict[str, str]) -> Section:
         """The footer's entry for a chunk with this ledger."""
@@ -211,11 +216,13 @@ class Results:
     def read(cls, saved: StoredChunk, cache: str | None = None) -> Results:
         """All of a stored chunk. `cache` is a local folder that keeps a download for others."""
         ledger = Ledger.read(saved)
-        return cls(np.arange(len(ledger.calls)), ledger, saved.mapped(cache))
+        return cls(
+            np.arange(len(ledger.calls)), ledger, with_json_lines(saved.mapped(cache), ledger.exact)
+        )
 
     @classmethod
-    def join(cls, many: Sequence[Results], exact: bool) -> Results:
-        """All the calls, in order of position. With `exact`, no value is widened to fit another."""
+    def join(cls, many: Sequence[Results], is_last: bool) -> Results:
+        """All the calls, in order of position. No value is widened to fit another."""
         if not many:
             return cls(np.empty(0, np.int64), Ledger(), table_of([], 0))
         many = sorted(many, key=lambda results: results.positions[0])
@@ -232,7 +239,7 @@ class Results:
                 np.concatenate(shape_of_row),
                 {id: reads for results in many for id, reads in results.ledger.reads.items()},
             ),
-            (concat_exact if exact else concat)([results.table for results in many]),
+            concat_exact([results.table for results in many], is_last),
         )
         in_order = (np.diff(joined.positions) > 0).all()
         return joined if in_order else joined.select(np.argsort(joined.positions))

@@ -10,10 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from prefect_chunks.engine.execution.blocks import Block
-from prefect_chunks.engine.steps.returns import table_of_returned
+from prefect_chunks.engine.steps.returns import MakeColumn, table_of_returned
 from prefect_chunks.sources.records import Row
-from prefect_chunks.storage.columns.exact import exact_column
-from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.ledger import Ledger, Results, Shape
 
 
@@ -76,10 +74,8 @@ def results_of(
     return Results(positions, Ledger(entries, list(numbers), shape_of_row, reads), table)
 
 
-def results_of_rows(calls: Sequence[Call], exact: bool) -> Results:
+def results_of_rows(calls: Sequence[Call], make_column: MakeColumn) -> Results:
     returned = [pair for call in calls for pair in call.returned]
-    table = table_of_returned(
-        [row for row, _ in returned], exact_column if exact else narrow_column
-    )
+    table = table_of_returned([row for row, _ in returned], make_column)
     counts = [len(call.returned) for call in calls]
     return results_of(calls, counts, [shape for _, shape in returned], table)

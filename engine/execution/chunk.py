@@ -25,6 +25,7 @@ from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.planning.index import Hit
 from prefect_chunks.engine.steps.merging import merge, require_lined_up
 from prefect_chunks.storage.columns.arrays import table_of
+from prefect_chunks.storage.columns.exact import as_json_lines, with_natural_types
 from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.ledger import Results, new_ids
@@ -108,7 +109,7 @@ class _Attempt:
                 complete = self.dispatcher.wait()
                 made = self.journal.results()
             if complete and not self.failures.problem:
-                results = Results.join([*reused, *made], exact=not self.config.is_last)
+                results = Results.join([*reused, *made], self.config.is_last)
                 content, size = self._checkpoint(inputs, results)
                 return DeferredWrite(partial(self._store, content), size)
         return self._end()
@@ -169,7 +170,13 @@ class _Attempt:
         elif config.is_last:
             # A new column that a lone function sets in its argument is no input column to remove.
             remove = set(self.remove) - (set() if functions[1:] else self.outcome.unseen)
-            table = merge(inputs, ledger.parents(), results.table, ledger, remove)
+            returned = with_natural_types(results.table)
+            table = merge(inputs, ledger.parents(), returned, ledger, remove)
+            ledger.exact = {
+                field.name: as_json_lines(results.table[field.name])
+                for field, before in zip(returned.schema, results.table.schema, strict=True)
+                if field.type != before.type and field.name in table.column_names
+            }
         else:
             table = results.table
             self._require_lined_up(results)

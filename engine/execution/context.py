@@ -10,6 +10,8 @@ from prefect_chunks.engine.fingerprint.digests import Digests
 from prefect_chunks.engine.fingerprint.reads import Recorder
 from prefect_chunks.engine.steps.definition import Function, Step
 from prefect_chunks.engine.steps.keys import Keying
+from prefect_chunks.engine.steps.returns import MakeColumn
+from prefect_chunks.storage.columns.exact import exact_column, restorable_column
 from prefect_chunks.storage.folder import Folder
 
 
@@ -37,6 +39,10 @@ class StepConfig:
     """The columns that a batch of independent rows has even if none of its rows does."""
     dry: bool = False
     """For a plan: no call is made, and rows without a stored result are left out."""
+
+    @property
+    def make_column(self) -> MakeColumn:
+        return restorable_column if self.is_last else exact_column
 
 
 class BuiltStep:

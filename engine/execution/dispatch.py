@@ -28,8 +28,6 @@ from prefect_chunks.engine.steps.arguments import (
     media_decoders,
 )
 from prefect_chunks.storage.columns.arrays import keys_of
-from prefect_chunks.storage.columns.exact import exact_column
-from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.columns.tables import concat, take
 
 Group = Sequence[Call]
@@ -80,10 +78,9 @@ class Dispatcher:
     @cached_property
     def _application(self) -> Application:
         config, options = self._built.config, self._options
-        make_column = narrow_column if config.is_last else exact_column
         remove = [*options.remove_columns, *config.job_remove]
         return Application(
-            self._built.functions(), options, self._caller.invoke, make_column, remove
+            self._built.functions(), options, self._caller.invoke, config.make_column, remove
         )
 
     def start(self, calls: Sequence[Call]) -> None:

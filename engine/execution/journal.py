@@ -41,7 +41,6 @@ class Journal:
         self._built, self._shared = context.built, context.shared
         self._folder = context.built.config.checkpoints
         self._prefix, self._failures = prefix, failures
-        self._exact = not context.built.config.is_last
         self._interval = _LOCAL_SECONDS if self._folder.is_local else _REMOTE_SECONDS
         self._unsaved: list[Results] = []
         self._files: list[tuple[int, list[str], list[Results]]] = []
@@ -94,8 +93,9 @@ class Journal:
                 self._lock.release()
 
     def _convert(self, calls: Sequence[Call]) -> None:
+        make_column = self._built.config.make_column
         try:
-            self._unsaved += [results_of_rows(calls, self._exact)] if calls else []
+            self._unsaved += [results_of_rows(calls, make_column)] if calls else []
         except InexactError as error:
             if len(calls) == 1:
                 return self._failures.reject(calls[0].rows, error)
@@ -128,7 +128,7 @@ class Journal:
 
     def _write(self, many: list[Results]) -> list[str]:
         try:
-            results = Results.join(many, self._exact)
+            results = Results.join(many, self._built.config.is_last)
         except SchemaConflictError, InexactError:
             if len(many) == 1:
                 raise

@@ -58,7 +58,7 @@ class Preview:
         """Returns the file's name, if there is one. A failure here is never the chunk's."""
         with suppress(Exception):
             if many := [results for results in many if len(results.positions)]:
-                return [self._write(Results.join(many, not self._config.is_last), reads)]
+                return [self._write(Results.join(many, self._config.is_last), reads)]
         return []
 
     @cached_property

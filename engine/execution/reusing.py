@@ -12,7 +12,7 @@ from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.planning.index import Hit, Index
 from prefect_chunks.engine.steps.keys import Keying
-from prefect_chunks.storage.columns.exact import values_of, with_natural_types
+from prefect_chunks.storage.columns.exact import values_of
 from prefect_chunks.storage.errors import DamageError
 from prefect_chunks.storage.ledger import CALL, Results, Shape, rows_of
 from prefect_chunks.storage.parts import inspect_part
@@ -67,8 +67,7 @@ class Reused:
                 results = _renamed(results, self._config.keying.outputs)
             elif hit.keying != self._config.keying:
                 results = self._for_todays_columns(results)
-            table = with_natural_types(results.table) if self._config.is_last else results.table
-            confirmed.append(replace(results, table=table))
+            confirmed.append(results)
         return confirmed
 
     def _for_todays_columns(self, results: Results) -> Results:

@@ -68,7 +68,10 @@ class Application:
 
         outputs: Returned = []
         for first, shape in returned:
-            current = {k: v for k, v in before.items() if shape.passes(k, ())} | first
+            passed = {k: v for k, v in before.items() if shape.passes(k, ())}
+            current = (
+                copied(passed) if len(returned) > 1 else passed
+            ) | first  # Siblings share nothing.
             undecoded = {name: decode for name, decode in decoders.items() if name not in first}
             for added, last in await self.to_row(current, index, undecoded, at + 1):
                 left = {k: v for k, v in first.items() if last.passes(k, ()) and k not in added}

@@ -29,6 +29,8 @@ HUGE_INTEGER = pa.decimal128(38, 0)
 EXACT_IN_FLOAT = 2**53
 MOST_STRUCT_FIELDS = 1000  # Objects with more distinct keys are data, not a schema: kept as JSON.
 _DEEPEST_TYPE = 32  # Arrow files allow 64 levels. What lies deeper than this is kept as JSON.
+BLURRED = ("blurred", "")
+"""Says that 1 became 1.0, or that some keys lost their order. No field has this note."""
 _NONE = type(None)
 _SIMPLE = {bool: pa.bool_(), float: pa.float64(), dt.date: pa.date32()}
 _INFERRED = {Decimal, dt.timedelta, dt.time}
@@ -55,13 +57,13 @@ def table_of(columns: Sequence[tuple[pa.Field, Any]], rows: int) -> pa.Table:
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
-def to_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
-    """A list, a NumPy array or a tensor as a column.
+def to_column(name: str, values: Any, notes: Notes | None = None) -> tuple[pa.Field, pa.Array]:
+    """A list, a NumPy array or a tensor as a column. `notes` is filled with its own, and `BLURRED`.
 
     Raises:
         InexactError: No Arrow type holds these values unchanged.
     """
-    notes: Notes = set()
+    notes = set() if notes is None else notes
     try:
         if not isinstance(name, str):
             raise TypeError("column names must be text")
@@ -72,7 +74,7 @@ def to_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
             array = _build(values, "", notes, 0)
     except (TypeError, ValueError, OverflowError, RecursionError, pa.ArrowException) as error:
         raise InexactError(f"Column {name!r} cannot be stored exactly: {error}.") from None
-    return noted(name, array.type, notes, image_feature(array.type, notes)), array
+    return noted(name, array.type, notes - {BLURRED}, image_feature(array.type, notes)), array
 
 
 def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
@@ -86,6 +88,7 @@ def _build(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     if not kinds <= PLAIN:
         return _from_objects(values, kinds, path, notes, depth)
     if kinds == {int, float} and all(abs(v) <= EXACT_IN_FLOAT for v in values if type(v) is int):
+        notes.add(BLURRED)
         return pa.array(values, pa.float64())
     if np.ndarray in kinds and any(type(v) is np.ndarray and not v.ndim for v in values):
         return _build([v[()] if type(v) is np.ndarray else v for v in values], path, notes, depth)
@@ -180,6 +183,12 @@ def _null_mask(values: list[Any], present: list[Any]) -> pa.Array | None:
     return None if len(present) == len(values) else pa.array([v is None for v in values])
 
 
+def are_in_order(objects: Iterable[Sequence[str]], names: Sequence[str]) -> bool:
+    """Whether the keys of each object come in the order of `names`."""
+    places = {name: at for at, name in enumerate(names)}
+    return all(sorted(keys, key=places.__getitem__) == list(keys) for keys in objects)
+
+
 def _structs(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array:
     present = [value for value in values if value is not None]
     names = keys_of(present)
@@ -189,6 +198,8 @@ def _structs(values: list[Any], path: str, notes: Notes, depth: int) -> pa.Array
         return json_array(values)
     if not names:
         return pa.array(values, pa.struct([]))
+    if not are_in_order(set(map(tuple, present)), names):
+        notes.add(BLURRED)
     rows = [value or {} for value in values]
     children = []
     for name in names:

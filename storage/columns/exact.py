@@ -2,30 +2,37 @@
 
 An Arrow column makes 1 into 1.0 beside a float, and gives each object its neighbours' keys. A later
 step could tell, and its keys would then depend on how rows were grouped. So between steps such a
-column is held as JSON, and gets its natural type only in the output.
+column is held as JSON, and gets its natural type only in the output. The last step may get a later
+one some day, so it does the same for the columns whose notes could not restore their values.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from prefect_chunks.storage.columns.arrays import (
+    BLURRED,
     HUGE_INTEGER,
     JSON,
+    are_in_order,
     json_array,
     table_of,
 )
 from prefect_chunks.storage.columns.narrow import narrow_column
 from prefect_chunks.storage.columns.notes import (
+    ABSENT,
     MIXED,
     NEGATIVE,
+    NULL,
     WIDE,
+    Notes,
     feature_of,
     noted,
     notes_of,
 )
-from prefect_chunks.storage.columns.schemas import is_list
+from prefect_chunks.storage.columns.schemas import is_list, join_schemas
 from prefect_chunks.storage.columns.tables import concat, to_python
 
 Column = tuple[pa.Field, Any]
@@ -59,40 +66,88 @@ def exact_column(name: str, values: Any) -> Column:
     return field, array
 
 
+def restorable_column(name: str, values: Any) -> Column:
+    """`narrow_column`, but as JSON where `values_of` would not give these values back."""
+    notes: Notes = set()
+    field, array = narrow_column(name, values, notes)
+    is_lossy = type(values) is list and _is_lossy(notes) and _json_keeps(field.type)
+    return _as_json(name, values) if is_lossy else (field, array)
+
+
+def _is_lossy(notes: Notes) -> bool:
+    return BLURRED in notes or any(flag == ABSENT and (NULL, path) in notes for flag, path in notes)
+
+
 def values_of(field: pa.Field, column: Any) -> list[Any]:
     """A returned column as Python values, with all that its notes can restore."""
     return to_python(column, notes_of(field))
 
 
-def concat_exact(tables: Sequence[pa.Table]) -> pa.Table:
-    """`concat`, but a column whose type differs between the tables becomes JSON where it can."""
-    kinds: dict[str, set[pa.DataType]] = {}
-    for schema in {table.schema for table in tables}:
+def concat_exact(tables: Sequence[pa.Table], is_last: bool) -> pa.Table:
+    """`concat`, but a column whose type differs between the tables becomes JSON where it can.
+
+    For the last step, only one whose values would be lost.
+    """
+    fields: dict[str, list[pa.Field]] = {}
+    schemas = {table.schema.serialize().to_pybytes(): table.schema for table in tables}
+    for schema in schemas.values() if len(schemas) > 1 else ():
         for field in schema:
-            kinds.setdefault(field.name, set()).add(field.type)
-    differing = {
-        name
-        for name, found in kinds.items()
-        if len(found - {pa.null(), pa.list_(pa.null())}) > 1 and all(map(_json_keeps, found))
-    }
+            fields.setdefault(field.name, []).append(field)
+
+    def needs_json(own: list[pa.Field]) -> bool:
+        kinds = list(dict.fromkeys(field.type for field in own))
+        if not is_last:
+            return len({*kinds} - {pa.null(), pa.list_(pa.null())}) > 1
+        alone = (pa.schema([field]) for field in own)
+        return not _are_alike(kinds) or _is_lossy(notes_of(join_schemas(alone)[0]))
+
+    beyond = {name for name, own in fields.items() if not all(_json_keeps(f.type) for f in own)}
+    differing = {name for name, own in fields.items() if name not in beyond and needs_json(own)}
 
     def converted(field: pa.Field, column: Any) -> Column:
         if field.name in differing and field.type != JSON:
             return _as_json(field.name, values_of(field, column))
-        return field, column
+        return _natural(field, column) if field.name in beyond else (field, column)
 
-    return concat([_each(table, converted) for table in tables] if differing else tables)
+    return concat([_each(table, converted) for table in tables] if fields else tables)
+
+
+def _are_alike(kinds: Sequence[pa.DataType]) -> bool:
+    """Whether they differ only by nulls, and by keys that some objects lack."""
+    kinds = [kind for kind in kinds if kind != pa.null()]
+    if kinds and all(map(is_list, kinds)):
+        return _are_alike([kind.value_type for kind in kinds])
+    if kinds and all(map(pa.types.is_struct, kinds)):
+        names = list(dict.fromkeys(name for kind in kinds for name in kind.names))
+        inner = ([kind[name].type for kind in kinds if name in kind.names] for name in names)
+        return are_in_order((kind.names for kind in kinds), names) and all(map(_are_alike, inner))
+    return len(set(kinds)) < 2
+
+
+def as_json_lines(column: pa.ChunkedArray) -> bytes:
+    return "\n".join(text or "null" for text in column.to_pylist()).encode()
+
+
+def with_json_lines(table: pa.Table, columns: Mapping[str, bytes]) -> pa.Table:
+    """The table with these columns, from `as_json_lines`, in place of its own."""
+
+    def converted(field: pa.Field, column: Any) -> Column:
+        if field.name not in columns:
+            return field, column
+        return _as_json(field.name, map(json.loads, columns[field.name].splitlines()))
+
+    return _each(table, converted) if columns else table
 
 
 def with_natural_types(table: pa.Table) -> pa.Table:
     """The table with each JSON column in the type that its present values have, if they share one."""
+    return _each(table, _natural)
 
-    def converted(field: pa.Field, column: Any) -> Column:
-        if any(flag == MIXED for flag, _ in notes_of(field)):
-            return narrow_column(field.name, values_of(field, column))
-        return field, column
 
-    return _each(table, converted)
+def _natural(field: pa.Field, column: Any) -> Column:
+    if any(flag == MIXED for flag, _ in notes_of(field)):
+        return narrow_column(field.name, values_of(field, column))
+    return field, column
 
 
 def without_ranges(table: pa.Table) -> pa.Table:

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_chunks.storage.columns.arrays import table_of, to_column
-from prefect_chunks.storage.columns.notes import NARROWED, feature_of, noted, notes_of
+from prefect_chunks.storage.columns.notes import NARROWED, Notes, feature_of, noted, notes_of
 
 _TYPES = {
     "input_ids": pa.int32(),
@@ -32,9 +32,9 @@ def wide_type(kind: pa.DataType) -> pa.DataType:
     return _with_items(kind, set(_TYPES.values()), pa.int64())
 
 
-def narrow_column(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
+def narrow_column(name: str, values: Any, notes: Notes | None = None) -> tuple[pa.Field, pa.Array]:
     """`to_column`, in a smaller type if the column has such a name and every value fits."""
-    field, array = to_column(name, values)
+    field, array = to_column(name, values, notes)
     kind = _with_items(field.type, {pa.int64()}, _TYPES[name]) if name in _TYPES else field.type
     if kind != field.type:
         with suppress(pa.ArrowInvalid):

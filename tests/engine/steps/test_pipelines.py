@@ -158,6 +158,47 @@ def test_a_later_step_sees_each_value_as_it_was_returned(out, chunk_size, values
     assert result.load()["seen"][:] == list(map(repr, values))
 
 
+def random_value(chance, kind):
+    if chance.random() < 0.15:
+        return None
+    if kind == "number":
+        return chance.choice([1, 2.0, 2.5])
+    if kind == "list":
+        return [random_value(chance, "object") for _ in range(chance.randrange(3))]
+    return {key: random_value(chance, "number") for key in chance.sample("ab", chance.randrange(3))}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_step_that_is_added_later_sees_each_value_as_it_was_returned(out, seed):
+    chance = random.Random(seed)
+    kind = chance.choice(["number", "object", "list"])
+    values = [random_value(chance, kind) for _ in range(chance.randint(2, 5))]
+    options = {"workers": 0, "chunk_size": chance.choice([2, 20]), "keep_versions": 1}
+    size, is_kept = chance.choice([1, 2, 9]), chance.random() < 0.5
+
+    def make(batch):
+        return {"v": [values[n] for n in batch["index"]]}
+
+    first, rows = step(make, batched=True, batch_size=size, independent=True), range(len(values))
+    alone = map_direct(rows, first, out, **options).load()
+    if is_kept:
+        map_direct(rows, lambda row: {}, out, **options)
+    result = map_direct(rows, [first, lambda row: {"seen": repr(row["v"])}], out, **options)
+    assert (calls(result)[0], result.load()["seen"][:]) == (0, list(map(repr, values)))
+    assert result.load()["v"][:] == alone["v"][:]
+
+
+@pytest.mark.parametrize("later", [[], [lambda row: {}]])
+def test_numbers_of_both_kinds_join_a_date_that_only_a_later_batch_has(out, later):
+    def make(batch):
+        day = dt.date(2020, 1, 2) if batch["index"][0] else None
+        return {"v": [{"n": n, "day": day} for n in (1, 1.5)]}
+
+    steps = [step(make, batched=True, batch_size=2), *later]
+    found = map_direct(range(4), steps, out, workers=0, chunk_size=4).load()["v"][:]
+    assert [v["day"] for v in found] == [None, None, dt.date(2020, 1, 2), dt.date(2020, 1, 2)]
+
+
 def test_columns_between_steps_reach_the_output_in_their_natural_types(out):
     def make(row):
         return {
@@ -181,6 +222,16 @@ def test_a_later_step_tells_an_absent_column_from_a_null_and_siblings_share_noth
 
     found = map_direct([{"tags": []}], [step(fan), look], out, workers=0).load()
     assert (found["has"][:], found["count"][:]) == ([False, True, False], [1, 1, 2])
+
+
+def test_the_rows_that_a_plain_function_makes_of_one_share_nothing(out):
+    def add_turn(row):
+        row["messages"].append(row["style"])
+        return row
+
+    steps = [lambda row: [{"style": "short"}, {"style": "long"}], add_turn]
+    found = map_direct([{"messages": ["q"]}], steps, out, workers=0).load()
+    assert found["messages"][:] == [["q", "short"], ["q", "long"]]
 
 
 def group(batch):
