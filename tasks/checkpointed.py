@@ -60,20 +60,24 @@ class _CodeVersion:
         return not digests or all(digests.of(name) == held for name, held in reads.items())
 
     @contextmanager
-    def recording(self, arguments: Mapping[str, Any]) -> Iterator[Reads]:
+    def recording(self, call: Fingerprint, arguments: Mapping[str, Any]) -> Iterator[Reads]:
         """Put this around a call, while the version is held. What it yields is filled at the end."""
         reads: Reads = {}
-        if not (digests := self._digests):
+        if not self._digests:
             yield reads
             return
+        digests = Digests(scope := Scope(call, [], [self._store], {}), self._known)
+        scope.texts = (
+            self._digests.scope.texts
+        )  # So that a file which an argument names is its own.
         recorder, shared = Recorder(digests), self._shared_reads[self._version]
         reads |= {name: digests.of(name) for name in shared.copy()}
         started = recorder.start(arguments)
         with recorder.listening() as seen:
             yield reads
         own = recorder.stop(started, seen) or {}
-        shared |= (whole := recorder.reads()).keys()
-        reads |= whole | own
+        shared |= (whole := recorder.reads()).keys() - scope.named.keys()
+        reads |= {name: digests.of(name) for name in shared - reads.keys()} | whole | own
         for name in list(filter(digests.is_written, reads)):
             del reads[name]
 
@@ -104,13 +108,14 @@ def checkpointed(
         first = next(iter(signature.parameters))
         code = _CodeVersion(function, version, store.folder.url)
 
-        def identify(work: str, parameters: Mapping[str, Any]) -> tuple[int, str]:
+        def identify(work: str, parameters: Mapping[str, Any]) -> tuple[int, str, Fingerprint]:
             others = {name: value for name, value in parameters.items() if name != first}
-            return parameters[first], digest(work, Fingerprint([], others).arguments_version)
+            call = Fingerprint([function], others)
+            return parameters[first], digest(work, call.arguments_version), call
 
         def checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:
             with code.held() as work:
-                id, key = identify(work, parameters)
+                id, key, _ = identify(work, parameters)
             return Checkpoint(f"{id}-{key}", functools.partial(stored, id, key, work))
 
         def stored(id: int, key: str, work: str) -> Any:
@@ -126,10 +131,10 @@ def checkpointed(
                 return result if type(result).__name__ == "Dataset" else store.load(id)
 
             with code.held() as work:
-                id, key = identify(work, bound.arguments)
+                id, key, call = identify(work, bound.arguments)
                 yield _Attempt(
                     lambda: None if _is_refresh() else stored(id, key, work),
-                    code.recording(bound.arguments),
+                    code.recording(call, bound.arguments),
                     save,
                 )
 

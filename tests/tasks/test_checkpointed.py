@@ -1,5 +1,9 @@
 import asyncio
+import functools
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 from jobs import task_states
@@ -87,3 +91,71 @@ def test_an_outage_is_not_a_miss(bucket):
     with pytest.raises(OSError, match="Could not read"):
         make_task(CheckpointStore(f"{bucket}-absent"), calls)(0)
     assert calls == []
+
+
+def read(chunk_id, path):
+    return pq.read_table(path)
+
+
+def read_in(chunk_id, folder):
+    return pq.read_table(f"{folder}/{chunk_id}.parquet")
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "after"),
+    [
+        (read, "data/{}.parquet".format, ["Cached", "Completed", "Cached"]),
+        (read, lambda n: Path(f"data/{n}.parquet"), ["Cached", "Completed", "Cached"]),
+        (read_in, lambda n: "data", ["Completed"] * 3),
+    ],
+)
+def test_what_an_argument_names_counts(tmp_path, monkeypatch, function, argument, after):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    task = checkpointed(CheckpointStore("store"))(function)
+
+    def states(**files):
+        for name, value in files.items():
+            pq.write_table(pa.table({"v": [value]}), f"data/{name[1]}.parquet")
+        return [task(n, argument(n), return_state=True).name for n in range(3)]
+
+    assert states(f0=0, f1=1, f2=2) == ["Completed"] * 3
+    assert states() == ["Cached"] * 3
+    assert (states(f1=7), task(1, argument(1))["v"][:]) == (after, [7])
+
+
+def test_a_prompt_that_an_argument_names_counts_behind_a_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    @functools.cache
+    def prompt(name):
+        return Path(f"{name}_prompt.txt").read_text()
+
+    @checkpointed(CheckpointStore("store"))
+    def ask(chunk_id, name):
+        return pa.table({"v": [prompt(name)]})
+
+    for text in ("old", "new"):
+        Path("ask_prompt.txt").write_text(text)
+        prompt.cache_clear()
+        prompt("ask")
+        assert ask(0, "ask")["v"][:] == [text]
+
+
+class Client:
+    def __init__(self):
+        self.requests_sent = 0
+
+    def ask(self, n):
+        self.requests_sent += 1
+        return n
+
+
+def test_a_counter_in_an_argument_is_no_edit(tmp_path):
+    @checkpointed(CheckpointStore(tmp_path))
+    def ask(chunk_id, client):
+        return pa.table({"v": [client.ask(chunk_id)]})
+
+    for state in ("Completed", "Cached"):
+        client = Client()
+        assert [ask(n, client, return_state=True).name for n in range(3)] == [state] * 3
