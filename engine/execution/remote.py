@@ -10,7 +10,6 @@ import os
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import nullcontext, suppress
@@ -64,24 +63,15 @@ class LeaseToken:
 _built: dict[str, tuple[LeaseToken, BuiltStep, threading.Lock]] = {}
 """By the token of each run that has used this process, its latest step."""
 _building = threading.Lock()
-_fresh_ns = time.time_ns()
-"""No module that a step has imported here was read before this time."""
 
 
-def _forget_edited_modules(project: Project) -> None:
-    """A worker outlives a run. After an edit of any of the project's modules, it imports all anew."""
-    global _fresh_ns
-    files = {str(names["__name__"]): str(names.get("__file__")) for names in project.namespaces()}
-    own = {
-        name: file
-        for name, file in files.items()
-        if name != "__main__" and file.endswith(".py") and "-packages/" not in file
-    }
-    if any(not os.path.exists(f) or os.stat(f).st_ctime_ns > _fresh_ns for f in own.values()):
-        _fresh_ns = time.time_ns()
-        for name in own:
+def _forget_modules(project: Project) -> None:
+    """A worker outlives a run, but a module may have been edited since, or hold what a file held."""
+    for names in project.namespaces():
+        name, file = str(names["__name__"]), str(names.get("__file__"))
+        if name != "__main__" and file.endswith(".py") and "-packages/" not in file:
             sys.modules.pop(name, None)
-        importlib.invalidate_caches()
+    importlib.invalidate_caches()
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,7 +95,7 @@ class RemoteStep:
                 del _built[token]
             is_new_run = _built.pop(self.lease.token, None) is None
             if is_new_run and self.sender != (socket.gethostname(), os.getpid()):
-                _forget_edited_modules(self.config.digests.scope.project)
+                _forget_modules(self.config.digests.scope.project)
             gc.collect()  # An earlier model may hold the memory that this one needs.
             built = BuiltStep(receive(self.step), self.config)
             _built[self.lease.token] = self.lease, built, threading.Lock()

@@ -118,6 +118,23 @@ def test_a_worker_that_outlives_an_edit_uses_what_a_step_imports_as_it_is_now(da
         assert load(bucket)["said"] == [2 * word]
 
 
+def test_a_worker_that_outlives_an_edit_forgets_the_file_in_a_modules_cache(dask, bucket):
+    code = """
+        import functools, socket
+        UNSENDABLE = socket.socket()
+        @functools.cache
+        def prompt(): return open(__file__ + ".txt").read()
+        def ask(row): return {"said": prompt(), "open": UNSENDABLE.fileno() > 0}
+        """
+    script(dask.folder / "cached_job.py", code)
+    write_jsonl(dask.folder / "four.jsonl", [{"n": n} for n in range(4)])
+    for word in ("old", "newer"):
+        (dask.folder / "cached_job.py.txt").write_text(word)
+        arguments = ["four.jsonl", "cached_job:ask", bucket, "--chunk-size", "1"]
+        jobs.run([COMMAND, "run", *arguments, "--cluster", dask.address], cwd=dask.folder)
+        assert load(bucket)["said"] == [word] * 4
+
+
 def test_a_worker_with_another_environment_makes_no_call(dask, bucket, tmp_path, monkeypatch):
     def ask(row):
         (tmp_path / "called").touch()
