@@ -16,7 +16,14 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from prefect_chunks.storage.columns.arrays import JSON, items_of
-from prefect_chunks.storage.columns.notes import Notes, feature_of, for_datasets, noted
+from prefect_chunks.storage.columns.notes import (
+    NARROWED,
+    Notes,
+    feature_of,
+    for_datasets,
+    noted,
+    notes_of,
+)
 from prefect_chunks.storage.columns.schemas import family, is_list
 from prefect_chunks.storage.columns.tables import conform, to_python
 from prefect_chunks.storage.errors import InexactError
@@ -69,7 +76,10 @@ def _for_parquet(kind: pa.DataType) -> pa.DataType:
 
 
 def parquet(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator[Any]:
-    fields = [noted(f.name, _for_parquet(f.type), (), feature_of(f)) for f in schema]
+    fields = [
+        noted(f.name, _for_parquet(f.type), notes_of(f) & {(NARROWED, "")}, feature_of(f))
+        for f in schema
+    ]
     schema, sink = for_datasets(pa.schema(fields)), _Sink()
     with pq.ParquetWriter(sink, schema, write_page_checksum=True, write_page_index=True) as writer:
         group, size = [], 0

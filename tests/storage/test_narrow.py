@@ -43,20 +43,20 @@ def test_a_value_that_does_not_fit_widens_the_column(tmp_path):
     assert made["attention_mask"][:] == [[n * 20] for n in range(10)]
 
 
-@pytest.mark.parametrize("opened", [str, load])
-def test_the_loader_gives_the_types_that_were_returned(tmp_path, opened):
+@pytest.mark.parametrize(("name", "opened"), [("out", str), ("out", load), ("out.parquet", str)])
+def test_the_loader_gives_the_types_that_were_returned(tmp_path, name, opened):
     def both(row):
         return {**tokens(row), "token_type_ids": np.zeros(2, np.int8)}
 
-    map_direct(ROWS, both, tmp_path / "out", chunk_size=4, workers=0)
-    batch = next(iter(Loader(opened(tmp_path / "out"), batch_size=3, shuffle=False)))
+    map_direct(ROWS, both, tmp_path / name, chunk_size=4, workers=0)
+    batch = next(iter(Loader(opened(tmp_path / name), batch_size=3, shuffle=False)))
     assert batch["attention_mask"].dtype == batch["input_ids"][0].dtype == np.int64
     assert batch["attention_mask"].flags.writeable
     assert batch["token_type_ids"].dtype == np.int8
     assert [ids.tolist() for ids in batch["input_ids"]] == [
         tokens(r)["input_ids"] for r in ROWS[:3]
     ]
-    loader = Loader(opened(tmp_path / "out"), batch_size=3, batch_format="arrow")
+    loader = Loader(opened(tmp_path / name), batch_size=3, batch_format="arrow")
     assert next(iter(loader))["input_ids"].type == pa.list_(pa.int64())
 
 
