@@ -12,6 +12,7 @@ from itertools import count
 import msgspec
 
 from prefect_chunks.engine.planning.identity import Identity
+from prefect_chunks.engine.steps.definition import name_of
 from prefect_chunks.storage.checksums import digest
 
 _IS_CODE_VERSION = re.compile("[0-9a-f]{16}").fullmatch
@@ -28,6 +29,8 @@ class Marked(msgspec.Struct):
     version: str | None
     trait: str
     """A service's columns, or a pinned step's code as it was when it got this version."""
+    after: str
+    """The name of the function before it."""
     position: int | None
     """None once it has left the job."""
     mark: str | int = 0
@@ -35,7 +38,8 @@ class Marked(msgspec.Struct):
 
 def mark_steps(steps: Sequence[Identity], known: list[Marked]) -> None:
     """Add its mark to the fingerprint of each step, and bring `known` up to date."""
-    todays = [_described(step) for step in steps]
+    names = ["", *(name_of(call) for step in steps for call in step.step.calls[-1:])]
+    todays = [_described(step, names[step.position]) for step in steps]
     earlier, others = _match(todays, known)
     taken = {(old.group, old.mark) for old in known}
     for step, now in zip(steps, todays, strict=True):
@@ -54,14 +58,19 @@ def mark_steps(steps: Sequence[Identity], known: list[Marked]) -> None:
     known[:] = [*todays, *(msgspec.structs.replace(o, position=None) for o in others)][:_MOST_MARKS]
 
 
-def _described(step: Identity) -> Marked:
+def _unnumbered(name: str) -> str:
+    """Without the suffix that steps of one name get by their order."""
+    return re.sub(r"_\d+$", "", name)
+
+
+def _described(step: Identity, after: str) -> Marked:
     group, trait = step.fingerprint, ""
     if step.step.service:
         trait = digest(step.keying.columns, step.keying.outputs)
     # The `code_version` of a plan stands for the first step's code, and so for its results.
     elif step.pinned and (step.position or not _IS_CODE_VERSION(step.pinned)):
         group, trait = _PINNED, digest(step.code.code_version, step.code.arguments_version)
-    return Marked(group, step.step.name, step.pinned, trait, step.position)
+    return Marked(group, step.step.name, step.pinned, trait, after, step.position)
 
 
 def _match(
@@ -70,6 +79,10 @@ def _match(
     """By position, what is known of each step that has run before. Also the records that are left."""
     names = {now.name for now in todays}
     surest_first: list[Callable[[Marked, Marked], bool]] = [
+        lambda old, now: (
+            (old.trait, old.after) == (now.trait, now.after)
+            and _unnumbered(old.name) == _unnumbered(now.name)
+        ),
         lambda old, now: (old.trait, old.name) == (now.trait, now.name),
         lambda old, now: old.trait == now.trait,
         lambda old, now: old.name == now.name,

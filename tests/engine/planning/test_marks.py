@@ -52,3 +52,16 @@ def test_a_step_of_the_same_name_that_is_put_in_front_is_new(out):
     run(out, step(adder("a"), version="1"))
     both = step(adder("b"), version="1"), step(adder("a"), version="1")
     assert run(out, *both) == ([2, 0], {"n": 1, "b": "b 1", "a": "a 1"})
+
+
+def test_of_two_like_steps_each_stays_with_the_function_before_it(out):
+    def topic(row):
+        return {"text": f"topic {row['n']}"}
+
+    def question(row):
+        return {"text": f"question {row['n']}"}
+
+    ask = step(lambda row: {"reply": row["text"]}, name="ask")
+    assert run(out, question, ask)[0] == [2, 2]
+    assert run(out, topic, ask, question, ask)[0] == [2, 2, 0, 0]
+    assert run(out, question, ask)[0] == [0, 0]
