@@ -25,6 +25,7 @@ _KNOWN_TOKEN = re.compile(r"(sk-|hf_|ghp_|Bearer )[\w\-.=+/]{8,}")
 _RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12}|[A-Za-z0-9]{30}")
 # Not a sentence, and not a placeholder such as `[PASSWORD]` or `***`.
 _ONE_WORD = re.compile(r"(Bearer |Basic )?(?![\[<*{])[!-~]{3,4096}")
+_REGEX = re.compile(r"(\[[^]]{0,40}(a-z|A-Z|0-9|\\w)[^]]{0,40}]|\\[wdS])[+*{]")  # Which finds keys.
 # Not a plain word, and not a name such as `reset_v2.txt`.
 _PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+\d?|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
 _ASSIGNMENT = re.compile(r"""\b([\w-]{1,64})["']? *[:=] *["']?([^\s"',]+)(?=["',]|\s*$|\r?\n)""")
@@ -66,7 +67,7 @@ def is_surely_secret(name: object, value: object) -> bool:
     if hasattr(type(value), "get_secret_value"):
         return True
     text = value.decode("latin-1") if isinstance(value, bytes) and len(value) < 4096 else value
-    if not isinstance(text, str) or not _ONE_WORD.fullmatch(text):
+    if not isinstance(text, str) or not _ONE_WORD.fullmatch(text) or _REGEX.search(text):
         return False
     words = _words(str(name))
     if _KEY_NAME.search(words) or text.startswith("Bearer "):

@@ -14,6 +14,8 @@ from prefect_chunks.storage.redact import is_surely_secret
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
 _PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
+# A word under such a key, or one that is only compared, is not the folder of that name.
+_LABELS = "type|role|kind|source|split|label|status|category|task"
 _QUERIES = {"sql", "query", "eval", "execute"}
 _SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
 _LOADS = re.compile(r"(?i)read|load|scan_|from_|open|session").search
@@ -37,6 +39,8 @@ class Mentions:
         """Patterns for the files that it passes to any other call, which presumably reads them."""
         self.loaded: set[str] = set()
         """The texts that it passes to a call which is named like a reader."""
+        self.handed_on: set[str] = set()
+        """The texts that it passes to a call other than `open`, which may be native."""
         self.commits = self.passes_environment = False
         self.probed: set[str] = set()
         """The paths of which it asks whether they exist."""
@@ -76,8 +80,13 @@ class Mentions:
                 keys.add(_spell(key, look_up))
                 children.remove(key)  # A key such as "data" is not the folder of that name.
                 children = children[name_of(source) == "environ" :]
-            case ast.Dict(_, values):
-                children = list(values)
+            case ast.Dict(names, values):
+                pairs = zip(names, values, strict=True)
+                children = [v for k, v in pairs if not (_is_word(k, _LABELS) and _is_word(v))]
+            case ast.Compare():
+                children = [child for child in children if not _is_word(child)]
+            case ast.Call() if name == "getLogger":
+                return
             case ast.Assign([target], value) | ast.withitem(value, ast.Name() as target):
                 local[chain_of(target)] = _spell(value, lambda c: local.get(c) or look_up(c))
             case ast.Call(_, [first, *_]) if name in ("getenv", "import_module", "__import__"):
@@ -121,8 +130,13 @@ class Mentions:
             self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
+            self.handed_on.update(() if called == "open" else map(anywhere, passed))
             self.loaded.update(passed if _LOADS(name_of(call)) else ())
             self.sources.update(anywhere(text) for text in passed if os.path.splitext(text)[1])
+
+
+def _is_word(node: ast.AST | None, pattern: str = r"\w+") -> bool:
+    return isinstance(node, ast.Constant) and bool(re.fullmatch(pattern, str(node.value)))
 
 
 def query_words(tree: ast.AST, look_up: LookUp) -> set[str]:

@@ -15,6 +15,8 @@ from prefect_chunks.engine.fingerprint.syntax import texts_of
 
 OURSELVES = __name__.partition(".")[0]
 _STANDARD = ("<frozen", "built-in", "frozen", sysconfig.get_path("stdlib") + os.sep)
+# Their objects are given as steps, as a tokenizer is, which does not make them the project.
+_OF_MODELS = ("transformers", "tokenizers", "sentence_transformers", "torch", "sklearn", "spacy")
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
 _ROUNDABOUT = re.compile(r"/\.\.?(/|$)").search  # As `__file__` is after `python ./job.py`.
 _SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(git|cache|env)/")
@@ -23,7 +25,8 @@ _SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(g
 class Project:
     def __init__(self, modules: Iterable[str]) -> None:
         """`modules` define the step's functions. Their packages count even if they came from an index."""
-        names = [n for n in modules if n.split(".")[0] not in {OURSELVES, *sys.stdlib_module_names}]
+        others = {OURSELVES, *_OF_MODELS, *sys.stdlib_module_names}
+        names = [name for name in modules if name.partition(".")[0] not in others]
         roots = [*filter(None, map(_root, [*names, "__main__"]))] or [os.getcwd()]
         self.root, self.script_root = roots[0], roots[-1]
         self.packages = {"__main__", *(name.partition(".")[0] for name in names)}

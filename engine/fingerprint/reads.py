@@ -49,10 +49,12 @@ class Recorder:
         """For every read, its digest when it was first made, or `CHANGED`."""
         self._whole, self._named = set[str](), set(self.scope.named)
         """What binds the step: seen, and maybe unseen unless rows name the files in it."""
-        folders = (name for name in self.scope.folders if name not in self.scope.guessed)
+        folders = (name for name in self.scope.folders if "/" in name or "*" not in name)
         self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{name[5:]}/") for name in folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
+        self._cached: dict[str, set[str]] = {}
+        """If a cache may hold such reads, those of each pattern, in which `*` stands for the value."""
         self._opened: set[str] = set()
         """Files opened for update or found missing: each is a read until it changes, then a write."""
         self._classes = set(self.scope.definitions)
@@ -108,6 +110,11 @@ class Recorder:
                 del reads[name]
             elif reads[name] != ABSENT:
                 self._named -= {n for n, at in self.scope.folders.items() if fits(path, [at])}
+        for pattern, names in self._cached.copy().items():
+            if names.isdisjoint(
+                reads
+            ):  # The call may have got one from the cache, by another value.
+                self._whole |= self._cached.pop(pattern, names)
         return reads or None
 
     def reads(self) -> Reads:
@@ -171,9 +178,8 @@ class Recorder:
                     seen = set() if name in self._first and name not in self._named else self._whole
                 if name not in self._first:
                     self._follow(path)
-                self._named -= {
-                    n for n in self.scope.guessed if fits(path, [self.scope.path_of(n)])
-                }
+                guessed = self.scope.guessed if os.path.lexists(path) else ()
+                self._named -= {n for n in guessed if fits(path, [self.scope.path_of(n)])}
                 self._bind(name, seen)
 
     def _may_be_read(self, path: str) -> bool:
@@ -213,6 +219,11 @@ class Recorder:
         for name in names - self._whole:
             for value in naming[name]:
                 self._by_value.setdefault(value, set()).add(name)
+            if self.scope.has_keyed_cache:
+                pattern = re.sub(
+                    rf"(?<=[:/])({'|'.join(map(re.escape, naming[name]))})(?=[./]|$)", "*", name
+                )
+                self._cached.setdefault(pattern, set()).add(name)
         for name in names & self._whole & self._opened if len(self._whole) > _MOST_MISSING else ():
             self._whole.discard(name)
             pattern = self.scope.name_of(

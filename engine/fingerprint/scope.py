@@ -18,6 +18,7 @@ from prefect_chunks.engine.fingerprint import modules
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.databases import Statements, files_in_sql, tables_of
 from prefect_chunks.engine.fingerprint.mentions import anywhere
+from prefect_chunks.engine.fingerprint.state import may_cache_by_key
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
@@ -46,6 +47,8 @@ class Scope:
         self.ignored, self.began_ns = frozenset(ignored), time.time_ns()
         self.texts = found.texts | self.mentions.texts.keys()
         self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
+        caches = [look() for look in found.caches.values()]
+        self.has_keyed_cache = "jinja2" in found.packages or may_cache_by_key(found.reached, caches)
         outputs = self.mentions.outputs("python", "native")
         self.outputs = {path for path in outputs if re.search(r"[^*]/[^/]*$", path)}
         """The patterns of the files that the code only writes, where it spells their folder."""
@@ -74,14 +77,10 @@ class Scope:
             text for text in spelled if re.fullmatch(r"[\w./~-]+", text) and is_file_name(text)
         }
         paths |= {text for text in self.mentions.probed if "*" not in text}
-        computed = {t for t in spelled if _COMPUTED_NAME(t) and is_file_name(t)}
-        computed -= {t for t in computed if anywhere(t) in self.mentions.targets_of()}
-        paths |= {file for pattern in computed for file in _filled_in(pattern, texts)}
-        loaded = filter(glob.glob, computed & self.mentions.loaded)
-        patterns = {text for text in loaded if os.path.splitext(text)[0].strip("*._-")}
+        filled_in, patterns = self._computed(spelled, paths, texts)
         self.guessed = set(map(self.name_of, patterns))
-        """Patterns in the current folder, which count unless Python is seen to open their files."""
-        paths |= patterns
+        """Patterns of computed names, which count unless Python is seen to open their files."""
+        paths |= filled_in | patterns
         programs = (path for path in paths if path.endswith(".py") and os.path.isfile(path))
         roots = self.project.import_roots
         paths |= {
@@ -105,6 +104,21 @@ class Scope:
         self.extensions = set() if self.mentions.targets_of("native", "program") else set(ends)
         """Those by which it may turn a row's path into that of another file to read."""
         self.sql = Statements(self.texts - self.mentions.of_setup)
+
+    def _computed(
+        self, spelled: set[str], paths: set[str], texts: set[str]
+    ) -> tuple[set[str], set[str]]:
+        """The files that computed names give with the step's texts, and the patterns to guess at."""
+        mentions = self.mentions
+        here = {text for text in spelled if _COMPUTED_NAME(text) and is_file_name(text)}
+        here -= {text for text in here if anywhere(text) in mentions.targets_of()}
+        native = [text for text in mentions.handed_on if "*" in text[1:] and is_file_name(text)]
+        in_folders = {p for p in paths if "*" in os.path.basename(p) and is_file_name(p)}
+        in_folders -= {path for path in in_folders if fits(self.project.local(path), native)}
+        loaded = filter(glob.glob, here & mentions.loaded)
+        patterns = {text for text in loaded if os.path.splitext(text)[0].strip("*._-")}
+        files = {file for pattern in here | in_folders for file in _filled_in(pattern, texts)}
+        return files, patterns | in_folders
 
     def tables(self) -> set[str]:
         """What the step only reads of the databases that it may write, which cannot count whole."""

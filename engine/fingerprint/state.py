@@ -4,6 +4,7 @@ It goes by name alone, so two things with one name are judged together, and in d
 """
 
 import ast
+import inspect
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,9 +16,12 @@ from prefect_chunks.engine.fingerprint.syntax import Function, name_of, own_node
 CLOCKS = "time|time_ns|monotonic|perf_counter|now|utcnow|today"
 _FILLS = "append|appendleft|add|extend|insert|update|setdefault|put"
 _REPORTS = "print|debug|info|warning|error|exception|log|sleep|set_postfix|set_description"
+_REPORTER = re.compile("(?i)print|sleep|log|set_").search  # `report.error` may shape rows.
 _HARMLESS = (
     f"{CLOCKS}|{_REPORTS}|getLogger|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
 )
+_SEE_LOCALS = {"locals", "vars", "eval", "exec", "query", "sql", "execute", "evaluate"}
+_STORES_BY_KEY = re.compile(r"@\S*cache.*\n.*def \w+\(\w|\.setdefault\(|\w\[[^'].*\] = ").search
 _LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
 _EMPTY = f"{CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
@@ -67,8 +71,9 @@ class Uses:
         """The names that it reads, other than to call them without arguments."""
         self.read = local & {name for n in nodes if isinstance(n, Function) for name in _names(n)}
         """The names that it reads, other than to log, to sleep, or to add to them."""
+        sees_locals = not _SEE_LOCALS.isdisjoint(_names(scope, ast.Call))
         while True:
-            spare = set() if "locals" in self.read else local - self.read
+            spare = set() if sees_locals else local - self.read
             quiet = {
                 p for n in nodes if _is_quiet(n, spare) and n not in fields for p in ast.walk(n)
             }
@@ -99,6 +104,9 @@ class State:
         if is_data and name not in self._read and (varies or not is_attribute):
             return "unread"
         return self._start(name) if self.is_written_by_calls(name) else None
+
+    def is_read(self, name: str) -> bool:
+        return name in self._read
 
     def is_written_by_calls(self, name: str) -> bool:
         writers = self._callers({u.title for u in self._step if name in u.written}, "read")
@@ -131,6 +139,13 @@ def is_varying(node: ast.expr) -> bool:
     return bool(_VARYING.search(ast.unparse(node)))
 
 
+def may_cache_by_key(functions: Iterable[Function], caches: Iterable[Any]) -> bool:
+    """Whether a call may get what an earlier one has stored under some argument or key."""
+    wrapped = filter(inspect.isfunction, (getattr(cache, "__wrapped__", None) for cache in caches))
+    takes_key = any(function.__code__.co_argcount for function in wrapped)
+    return takes_key or any(_STORES_BY_KEY(ast.unparse(function)) for function in functions)
+
+
 def _uses_in(trees: Iterable[ast.AST]) -> list[Uses]:
     return [
         uses(n) for tree in trees for n in ast.walk(tree) if isinstance(n, Function | ast.Module)
@@ -157,7 +172,8 @@ def _is_quiet(node: ast.AST, spare: set[str]) -> bool:
     """Whether a statement only logs, sleeps, or sets one of the `spare` variables."""
     match node:
         case ast.Expr(ast.Call() as call) | ast.Expr(ast.Await(ast.Call() as call)):
-            quiet = _only({name_of(call)}, _REPORTS) and "file=" not in ast.unparse(call)
+            is_report = _only({name_of(call)}, _REPORTS) and _REPORTER(ast.unparse(call.func))
+            quiet = bool(is_report) and "file=" not in ast.unparse(call)
         case ast.Call() if name_of(node) == "open":  # To append to a file is to log.
             return bool(re.search(r"[ (=]'ab?'", ast.unparse(node)))
         case ast.With([ast.withitem(opened, ast.Name(log))], body) if _is_quiet(opened, spare):

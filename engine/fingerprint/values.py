@@ -298,7 +298,8 @@ def _is_live(value: Any, depth: int = 5) -> bool:
         return False
     if not depth or _INERT.fullmatch(_lineage(value)[0]):
         return bool(re.match(rf"({_CONNECTIONS})\.", _lineage(value)[0]))
-    held = attributes(value) | (value if isinstance(value, dict) and len(value) < 10 else {})
+    held = attributes(value)
+    held.update(dict.items(value) if isinstance(value, dict) and dict.__len__(value) < 10 else ())
     return any(_is_live(item, depth - 1) for name, item in held.items() if "cache" not in str(name))
 
 

@@ -42,6 +42,10 @@ VARIES = (
     "{} differs in every process, so a rerun will repeat every call. Give it a fixed value: sort "
     "what comes from a set, seed a generator, and make a time or an id inside the function."
 )
+_REMEMBERS = (
+    "The step fills the set {} and reads it. Workers do not share it, and a reused row adds nothing to "
+    "it, so it cannot drop duplicates. Do that before the job, or after it with load(output)."
+)
 _PROCESS = os.urandom(8).hex()
 _counted_by_identity: dict[int, Any] = {}  # Kept alive, so that no other object gets the same id.
 
@@ -292,8 +296,10 @@ class Walker(ValueHasher):
         # If it is a path, the expression that uses it tells better which files it stands for.
         may_be_path = type(value) is int or name in self.unseen
         for entry in (part for part in rest if part != "get"):
-            is_there = entry[0] == "[" and type(value) is dict and entry[1:] in value
-            if not (is_there and is_plain(value[entry[1:]])):
+            is_key = entry[0] == "[" and type(value) is dict
+            if is_key and "get" in rest and entry[1:] not in value:
+                return f"{label}[{entry[1:]!r}]", lambda: "absent"
+            if not (is_key and entry[1:] in value and is_plain(value[entry[1:]])):
                 break
             name, may_be_path, expression = entry[1:], True, syntax.entry(expression, entry[1:])
             value, label = value[name], f"{label}[{name!r}]"
@@ -304,7 +310,10 @@ class Walker(ValueHasher):
     def _stand_in(self, name: str, value: Any, is_attribute: bool) -> str | None:
         is_data = type(value).__module__.partition(".")[0] in _DATA and not isinstance(value, CODE)
         self.variables.add((name, is_data, is_attribute))
-        return self.state.stand_in(name, is_data, is_attribute) if self.state else None
+        found = self.state.stand_in(name, is_data, is_attribute) if self.state else None
+        if self.state and found and type(value) is set and self.state.is_read(name):
+            self.warnings.add(_REMEMBERS.format(name))
+        return found
 
     def find_settings(self) -> None:
         """Count what the project has set in the libraries and cached objects that were found."""

@@ -37,8 +37,48 @@ JOB = Job(%s)
 f = JOB.ask
 """
 SAME, EDITED = "'a'", "'«a¦b»'"
+PROMPTS = """
+def load(name): return (HERE / 'prompts' / f'{name}.txt').read_text()
+def f(row): return load('ask')"""
 
 CHANGES_ROWS = {
+    "a table with a computed name beside one that Python opens": {
+        "job.py": NATIVE + "def f(row): return open('t/a.csv').read(), rate(f't/{len(row)}.csv')",
+        "t/a.csv": "a",
+        "t/1.csv": RATES,
+    },
+    "a local variable that only a query reads": """
+        import pandas
+        LEAST = «1¦2»
+        def f(row):
+            least = LEAST
+            return len(pandas.DataFrame({'n': [1, 2]}).query('n >= @least'))
+        """,
+    "a local variable that only vars() reads": """
+        TONE = '«a¦b»'
+        def f(row):
+            tone = TONE
+            return '{tone}'.format(**vars())
+        """,
+    "a limit that only a method named like a logger's depends on": """
+        LEAST = «0¦1»
+        class Report(list):
+            def error(self, text): self.append(text)
+        def f(row):
+            report = Report()
+            if LEAST > 0: report.error('short')
+            return len(report)
+        """,
+    "a pattern that finds keys": """
+        import re
+        PATTERNS = {'api_key': 'sk-[a-z]«{2}¦+»'}
+        def f(row): return re.sub(PATTERNS['api_key'], '', 'sk-abcd')
+        """,
+    "an optional setting that is added": """
+        CONFIG = {«¦'suffix': 'b'»}
+        def f(row): return CONFIG.get('suffix', 'a')
+        """,
+    "the prompt that a shared helper loads": {"job.py": PROMPTS, "prompts/ask.txt": "«a¦b»"},
     "a method that the step's method reaches": METHODS % (EDITED, "self.title", SAME, "1, 2"),
     "an attribute that the step's method reads": METHODS % (SAME, "self.model", SAME, "«1¦2», 2"),
     "a method that is found by name": METHODS
@@ -115,6 +155,20 @@ CHANGES_ROWS = {
     "a history that the step reads": HISTORY % "self.history[0]['text']",
 }
 LEAVES_ROWS = {
+    "another prompt that a shared helper could load": {
+        "job.py": PROMPTS,
+        "prompts/ask.txt": "a",
+        "prompts/judge.txt": "«a¦b»",
+    },
+    "another setting beside an optional one that is absent": """
+        CONFIG = {'limit': «1¦2»}
+        def f(row): return CONFIG.get('suffix', 'a')
+        """,
+    "a folder that is named like a label, a choice or a logger": {
+        "job.py": "import logging\ndef f(row):\n    logging.getLogger('docs').debug(1)\n"
+        "    return {'source': 'docs'}, row['index'] == 'docs'",
+        "docs/a.md": "«a¦b»",
+    },
     "another method of the step's class": METHODS
     % (SAME, "self.title, self.STYLE", EDITED, "1, 2"),
     "an attribute that only another method reads": METHODS % (SAME, "self.model", SAME, "1, «2¦3»"),

@@ -101,6 +101,45 @@ def test_a_file_behind_a_cache_binds_every_row_that_names_it(load):
     assert outcome(rows, f, workers=1) == (2, [1, 6, 1, 6, 6])
 
 
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "@functools.cache\ndef read(n): return v(n)",
+        "read = functools.cache(lambda n: v(n))",
+        "HELD = {}\ndef read(n):\n if n not in HELD: HELD[n] = v(n)\n return HELD[n]",
+    ],
+)
+def test_a_file_behind_a_cache_binds_the_rows_that_get_it_by_another_value(load, cache):
+    f = load(
+        "def v(n): return int(open(f'tables/{n}.csv').read()[2:])\n"
+        f"{cache}\ndef f(row): return {{'v': read(row['lang'][:2])}}"
+    )
+    table("en", 1)
+    rows = [{"lang": "en"}, {"lang": "en-GB"}]
+    assert outcome(rows, f, workers=1) == (2, [1, 1])
+    table("en", 2)
+    assert outcome(rows, f, workers=1) == (2, [2, 2])
+
+
+def test_a_set_that_calls_fill_and_read_is_named(load):
+    f = load(
+        "SEEN = set()\ndef f(row):\n if row['v'] in SEEN: return []\n SEEN.add(row['v'])\n return {}"
+    )
+    assert "fills the set SEEN and reads it" in Fingerprint([f], {}).warnings[0]
+
+
+@pytest.mark.slow
+def test_a_tokenizer_is_a_transform(out):
+    import tokenizers
+    import transformers
+
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"p": 0, "x": 1}, unk_token="p"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    for calls in (1, 0):
+        result = map_direct([{"text": "x"}], tokenizer, out, batched=True, input_columns="text")
+        assert (result.calls, result.load()["input_ids"][:]) == (calls, [[1]])
+
+
 def test_a_file_that_was_missing_costs_its_row_when_it_appears(load):
     f = load("def f(row): return {'v': os.path.exists(row['path'])}")
     rows = [table(0, 0), {"path": "tables/1.csv"}]
