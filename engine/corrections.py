@@ -8,7 +8,9 @@ import numpy as np
 
 from prefect_chunks.engine.observer import Observer
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
+from prefect_chunks.engine.planning.lineage import CLAIM
 from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.columns.hashes import ordinals
 from prefect_chunks.storage.errors import UpgradeError, UsageError
 from prefect_chunks.storage.folder import Url
@@ -18,7 +20,7 @@ from prefect_chunks.storage.loading import load_marked
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.status import find_job
 from prefect_chunks.storage.store import CheckpointStore
-from prefect_chunks.storage.versions import Manifest, read_manifest
+from prefect_chunks.storage.versions import CLAIMS, Manifest, read_manifest
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -102,6 +104,8 @@ def redo(
         fingerprints = {record.fingerprint for record in records}
         earlier = _with_keys(job, fingerprints, calls["key"][:, 0])
         used = np.concatenate([ledger.calls["id"] for ledger in readable_ledgers(steps[position])])
+        claims = read_cache(job.folder, CLAIMS, dict[str, bytes]) or {}
+        used = np.append(used, np.frombuffer(b"".join(claims.values()), CLAIM)["result"])
         ids = [history.retired_ids, calls["id"], np.setdiff1d(earlier, used)]
         history.retired = np.unique(np.concatenate(ids)).tobytes()
     return len(calls)

@@ -16,6 +16,7 @@ from prefect_chunks.engine.fingerprint.code import Fingerprint, calling_here
 from prefect_chunks.engine.fingerprint.digests import Digests
 from prefect_chunks.engine.fingerprint.reads import Reads, Recorder
 from prefect_chunks.engine.fingerprint.scope import Scope
+from prefect_chunks.engine.fingerprint.walker import Walker
 from prefect_chunks.engine.steps.definition import signature_of
 from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.errors import UsageError
@@ -30,6 +31,7 @@ class _CodeVersion:
         self._function, self._fixed, self._store = function, fixed, store
         self._lock, self._watch = threading.Lock(), ExitStack()
         self._running, self._version = 0, ""
+        self.found: Walker | None = None
         self._digests: Digests | None = None
         self._known: dict[str, tuple[str, str]] = {}
         self._shared_reads: dict[str, set[str]] = defaultdict(set)
@@ -43,7 +45,7 @@ class _CodeVersion:
         with self._lock:
             if not self._running and not self._fixed:
                 code = Fingerprint([self._function], {})
-                self._version = code.code_version
+                self._version, self.found = code.code_version, code.found
                 self._digests = Digests(Scope(code, [], [self._store], {}), self._known)
                 self._watch.enter_context(calling_here(code, [self._function], {}))
             self._running += 1
@@ -110,7 +112,7 @@ def checkpointed(
 
         def identify(work: str, parameters: Mapping[str, Any]) -> tuple[int, str, Fingerprint]:
             others = {name: value for name, value in parameters.items() if name != first}
-            call = Fingerprint([function], others)
+            call = Fingerprint([], others, code.found)
             return parameters[first], digest(work, call.arguments_version), call
 
         def checkpoint_of(parameters: Mapping[str, Any]) -> Checkpoint:

@@ -25,7 +25,7 @@ from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.planning.index import Hit
 from prefect_chunks.engine.steps.merging import merge, require_lined_up
 from prefect_chunks.storage.columns.arrays import table_of
-from prefect_chunks.storage.columns.exact import as_json_lines, with_natural_types
+from prefect_chunks.storage.columns.exact import blurred_columns, with_natural_types
 from prefect_chunks.storage.columns.tables import concat, take
 from prefect_chunks.storage.errors import SourceError
 from prefect_chunks.storage.ledger import Results, new_ids
@@ -172,11 +172,7 @@ class _Attempt:
             remove = set(self.remove) - (set() if functions[1:] else self.outcome.unseen)
             returned = with_natural_types(results.table)
             table = merge(inputs, ledger.parents(), returned, ledger, remove)
-            ledger.exact = {
-                field.name: as_json_lines(results.table[field.name])
-                for field, before in zip(returned.schema, results.table.schema, strict=True)
-                if field.type != before.type and field.name in table.column_names
-            }
+            ledger.exact = blurred_columns(results.table, table.schema)
         else:
             table = results.table
             self._require_lined_up(results)

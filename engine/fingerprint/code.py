@@ -34,8 +34,11 @@ _changes: dict[tuple[str, str], list[_Change]] = {}
 class Fingerprint:
     """Of some functions and their keyword arguments, which it leaves unchanged."""
 
-    def __init__(self, functions: Sequence[Any], arguments: Mapping[str, Any]) -> None:
-        self.found = found = walk(functions, arguments)
+    def __init__(
+        self, functions: Sequence[Any], arguments: Mapping[str, Any], code: Walker | None = None
+    ) -> None:
+        """`code` is what was found of functions that take the arguments and are not hashed again."""
+        self.found = found = walk(functions, arguments, code=code)
         self.code, self.arguments = dict[str, str](), dict[str, str]()
         """By label, digests of the code and the values that it reaches, and of the arguments."""
         for label, now in found.parts.items():
@@ -78,11 +81,18 @@ def _before_calls(found: Walker, codes: tuple[Any, ...], label: str, now: str) -
 
 
 def walk(
-    functions: Sequence[Any], arguments: Mapping[str, Any], state: State | None = None
+    functions: Sequence[Any],
+    arguments: Mapping[str, Any],
+    state: State | None = None,
+    code: Walker | None = None,
 ) -> Walker:
     """Hash the functions and the arguments as they are now."""
     targets = [_innermost(function) for function in functions]
-    found = Walker(Project(str(getattr(t, "__module__", "")) for t in targets), state)
+    project = code.project if code else Project(str(getattr(t, "__module__", "")) for t in targets)
+    found = Walker(project, state)
+    found.roots = {own.co_name.replace("<lambda>", "") for own in _codes(functions) if own}
+    if code:
+        found.include(code)
     for position, (function, target) in enumerate(zip(functions, targets, strict=True)):
         label = f"the {getattr(target, '__name__', type(target).__name__)} that is given"
         label += f" ({position + 1})" if label in found.parts else ""
@@ -104,10 +114,9 @@ def walk(
     spelled += str([*found.unseen, *arguments])
     found.texts.update(*(texts for name, texts in found.outputs.items() if name in spelled))
     if state is None:  # Which variables are the step's own is known once all its code is found.
-        roots = {code.co_name.replace("<lambda>", "") for code in _codes(functions) if code}
-        found.state = state = State(found.project, found.reached, roots, found.unseen)
+        found.state = state = State(project, found.reached, found.roots, found.unseen)
         if any(state.stand_in(*variable) for variable in found.variables):
-            return walk(functions, arguments, state)
+            return walk(functions, arguments, state, code)
     for name, is_data, is_attribute in found.variables:
         varies = is_attribute and (name in state.varying or name in found.varying_fields)
         if varies and not state.stand_in(name, is_data, True):

@@ -40,7 +40,7 @@ class Mentions:
         self.loaded: set[str] = set()
         """The texts that it passes to a call which is named like a reader."""
         self.handed_on: set[str] = set()
-        """The texts that it passes to a call other than `open`, which may be native."""
+        """The texts that it passes to a call other than `open`, which may look at the file unseen."""
         self.commits = self.passes_environment = False
         self.probed: set[str] = set()
         """The paths of which it asks whether they exist."""
@@ -130,7 +130,10 @@ class Mentions:
             self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
-            self.handed_on.update(() if called == "open" else map(anywhere, passed))
+            examined = [_spell(getattr(call.func, "value", call), look_up)] * (
+                name_of(call) == "stat"
+            )
+            self.handed_on.update(() if called == "open" else map(anywhere, passed + examined))
             self.loaded.update(passed if _LOADS(name_of(call)) else ())
             self.sources.update(anywhere(text) for text in passed if os.path.splitext(text)[1])
 

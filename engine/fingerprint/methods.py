@@ -4,20 +4,34 @@ import ast
 import inspect
 from collections.abc import Iterator
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
-from prefect_chunks.engine.fingerprint import syntax
+from prefect_chunks.engine.fingerprint import schemas, syntax
 from prefect_chunks.engine.fingerprint.project import Project
 
 _SEE_ALL = {"super", "locals", "vars", "eval", "exec"}
 
 
-def attributes_used(method: MethodType, project: Project) -> set[str] | None:
+class Used(NamedTuple):
+    by_method: set[str]
+    by_setup: set[str]
+    """By `__init__`, whose helpers may have set up more than the object's values show."""
+
+
+def attributes_used(method: MethodType, project: Project) -> Used | None:
     """The names that it reaches as `self.name`, through other methods too. None if it may reach any."""
-    kind, used, waiting = type(method.__self__), set[str](), list[Any]([method.__func__])
+    kind = type(method.__self__)
     is_plain = kind.__new__ is object.__new__ and kind.__getattribute__ is object.__getattribute__
     if not is_plain or hasattr(kind, "__getattr__") or hasattr(kind, "__fingerprint__"):
         return None
+    setup = [getattr(kind, name, None) for name in ("__init__", "__post_init__")]
+    written = [f for f in setup if schemas.is_typed(f)]
+    own, of_setup = (_reached(kind, some, project) for some in ([method.__func__], written))
+    return None if own is None or of_setup is None else Used(own, of_setup)
+
+
+def _reached(kind: type, waiting: list[Any], project: Project) -> set[str] | None:
+    used: set[str] = set()
     while waiting:
         for name in _names_taken(waiting.pop(), project):
             if name is None or name.startswith("__"):

@@ -23,7 +23,7 @@ def members(kind: type) -> dict[str, Any]:
     return {
         name: member
         for name, member in own
-        if name != "__annotate_func__" and (_DECLARED.fullmatch(name) or _is_typed(member))
+        if name != "__annotate_func__" and (_DECLARED.fullmatch(name) or is_typed(member))
         if not inspect.ismemberdescriptor(member)
         if not (is_mapped and "sqlalchemy" in type(member).__module__)
     }
@@ -68,7 +68,7 @@ def varying_fields(kind: type) -> Iterator[str]:
             yield name
 
 
-def _is_typed(member: Any) -> bool:
+def is_typed(member: Any) -> bool:
     """Whether it is a method that the user wrote, and not one that a library generated."""
     code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
     return bool(code and not re.search("__create_fn|^<attrs", code.co_filename + code.co_qualname))

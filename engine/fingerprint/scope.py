@@ -118,7 +118,8 @@ class Scope:
         loaded = filter(glob.glob, here & mentions.loaded)
         patterns = {text for text in loaded if os.path.splitext(text)[0].strip("*._-")}
         files = {file for pattern in here | in_folders for file in _filled_in(pattern, texts)}
-        return files, patterns | in_folders
+        # A cache that was filled before the run hides some of the files that Python opens.
+        return files, patterns if self.has_keyed_cache else patterns | in_folders
 
     def tables(self) -> set[str]:
         """What the step only reads of the databases that it may write, which cannot count whole."""

@@ -21,7 +21,8 @@ _HARMLESS = (
     f"{CLOCKS}|{_REPORTS}|getLogger|min|max|len|sum|round|int|str|total_seconds|uniform|random|next"
 )
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "query", "sql", "execute", "evaluate"}
-_STORES_BY_KEY = re.compile(r"@\S*cache.*\n.*def \w+\(\w|\.setdefault\(|\w\[[^'].*\] = ").search
+_IS_CACHED = re.compile(r"@\S*cache.*\n.*def \w+\(\w").search
+_STORED_BY_KEY = re.compile(r"([\w.]+)(?:\.setdefault\(|\[[^'].*\] = )").findall
 _LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
 _EMPTY = f"{CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
@@ -143,7 +144,13 @@ def may_cache_by_key(functions: Iterable[Function], caches: Iterable[Any]) -> bo
     """Whether a call may get what an earlier one has stored under some argument or key."""
     wrapped = filter(inspect.isfunction, (getattr(cache, "__wrapped__", None) for cache in caches))
     takes_key = any(function.__code__.co_argcount for function in wrapped)
-    return takes_key or any(_STORES_BY_KEY(ast.unparse(function)) for function in functions)
+    return takes_key or any(map(_stores_by_key, map(ast.unparse, functions)))
+
+
+def _stores_by_key(source: str) -> bool:
+    """Other than in a container that the function makes for itself."""
+    own = () if " global " in source else re.findall(r"(?m)^ +(\w+)(?:: .*)? = (?!self)", source)
+    return bool(_IS_CACHED(source) or {*_STORED_BY_KEY(source)}.difference(own))
 
 
 def _uses_in(trees: Iterable[ast.AST]) -> list[Uses]:

@@ -1,6 +1,7 @@
 """Following a function to the project code, schemas and variables that it reaches."""
 
 import ast
+import copy
 import dis
 import importlib.util
 import inspect
@@ -16,7 +17,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import schemas, settings, syntax
 from prefect_chunks.engine.fingerprint.mentions import Mentions, query_words
-from prefect_chunks.engine.fingerprint.methods import attributes_used
+from prefect_chunks.engine.fingerprint.methods import Used, attributes_used
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
 from prefect_chunks.engine.fingerprint.settings import PACES, Setting, Value
@@ -64,6 +65,8 @@ class Walker(ValueHasher):
         self.mentions = Mentions()
         self.code_labels: set[str] = set()
         self.reached: list[syntax.Function] = []
+        self.roots: set[str] = set()
+        """The names of the functions that are called for each row."""
         self.unseen: set[str] = set()
         """The names that are used other than by the code that was `reached`."""
         self.variables: set[tuple[str, bool, bool]] = set()
@@ -76,6 +79,12 @@ class Walker(ValueHasher):
         self._references: dict[Any, Any] = {}
         self._label = ""
         self._names, self._waiting = Counter[str](), deque[Any]()
+
+    def include(self, other: Walker) -> None:
+        """Start with what another walk has found out about some code, other than its parts."""
+        self.roots, self.reached, self.unseen = other.roots, [*other.reached], {*other.unseen}
+        self.texts, self.caches = {*other.texts}, {**other.caches}
+        self.mentions = copy.deepcopy(other.mentions)
 
     def _part(self, key: Any, name: str, home: Any, describe: Callable[[], Any]) -> Any:
         """A reference to what the user has given this name, which `finish` will hash."""
@@ -111,7 +120,7 @@ class Walker(ValueHasher):
     def called(self, value: Any) -> Any:
         """A function that is only called counts without its annotations."""
         is_bound = type(value) is MethodType and self.is_record(value.__self__)
-        if is_bound and (used := attributes_used(value, self.project)) is not None:
+        if is_bound and (used := attributes_used(value, self.project)):
             return self._method(value, used)
         home = _home(value) if type(value) is FunctionType else ""
         if not (home and self.project.owns(home)):
@@ -119,16 +128,12 @@ class Walker(ValueHasher):
         name = value.__code__.co_qualname.rpartition("<locals>.")[2]
         return self._part(value, name, value.__module__, partial(self._function, value))
 
-    def _method(self, method: MethodType, used: set[str]) -> Any:
+    def _method(self, method: MethodType, used: Used) -> Any:
         """Where other code reaches the object or its class too, all of that counts there."""
         owner, kind = method.__self__, type(method.__self__)
-        own = self._part(
-            (kind, method.__func__),
-            kind.__name__,
-            kind.__module__,
-            partial(self._class, kind, used),
-        )
-        held = {name: value for name, value in attributes(owner).items() if name in used}
+        describe = partial(self._class, kind, used.by_method | used.by_setup)
+        own = self._part((kind, method.__func__), kind.__name__, kind.__module__, describe)
+        held = {name: value for name, value in attributes(owner).items() if name in used.by_method}
         return [self.called(method.__func__), own, self.members(held)]
 
     def code(self, value: Any) -> Any:

@@ -66,7 +66,7 @@ class Trace(NamedTuple):
 def trace(folder: Folder, head: Manifest, ids: Any, gone: Any) -> Trace:
     """Follow a version's source rows, which have these `ids`, through its steps."""
     starts, stops = np.arange(len(ids)), np.arange(len(ids)) + 1
-    failed, claims, numbers = [], {}, np.append(np.flatnonzero(gone), len(ids))
+    failed, claims, staying = [], {}, np.append(0, np.cumsum(~gone))
     for step in head.by_step(folder):
         chunks = [saved for saved in step if not saved.section.appended]
         firsts, lasts, own, offset = [], [], [], 0
@@ -77,9 +77,9 @@ def trace(folder: Folder, head: Manifest, ids: Any, gone: Any) -> Trace:
             lasts.append(last)
             failed.append(starts[offset + ledger.skipped.astype(np.int64)])
             ends = np.cumsum(inputs := ledger.calls["inputs"].astype(np.int64))
-            next_gone = numbers[np.searchsorted(numbers, starts[called[ends - inputs]])]
-            is_behind = next_gone < stops[called[ends - 1]]
-            pairs = ids[next_gone[is_behind]], ledger.calls["id"][is_behind]
+            start, stop = starts[called[ends - inputs]], stops[called[ends - 1]]
+            has_gone = staying[start] == staying[stop]  # All of the source rows behind the call.
+            pairs = ids[start[has_gone]], ledger.calls["id"][has_gone]
             own.append(np.rec.fromarrays(pairs, CLAIM))
             offset += saved.section.inputs
         claims[chunks[0].section.fingerprint] = np.concatenate(own)

@@ -79,6 +79,7 @@ def _match(
     """By position, what is known of each step that has run before. Also the records that are left."""
     names = {now.name for now in todays}
     surest_first: list[Callable[[Marked, Marked], bool]] = [
+        lambda old, now: (old.trait, old.after, old.name) == (now.trait, now.after, now.name),
         lambda old, now: (
             (old.trait, old.after) == (now.trait, now.after)
             and _unnumbered(old.name) == _unnumbered(now.name)

@@ -36,6 +36,7 @@ from prefect_chunks.storage.columns.schemas import is_list, join_schemas
 from prefect_chunks.storage.columns.tables import concat, to_python
 
 Column = tuple[pa.Field, Any]
+_LONGEST_NO_VECTOR = 32
 _JSON_TYPES = (pa.null(), pa.bool_(), pa.int64(), pa.uint64(), pa.float64(), pa.string(), JSON)
 
 
@@ -71,7 +72,14 @@ def restorable_column(name: str, values: Any) -> Column:
     notes: Notes = set()
     field, array = narrow_column(name, values, notes)
     is_lossy = type(values) is list and _is_lossy(notes) and _json_keeps(field.type)
-    return _as_json(name, values) if is_lossy else (field, array)
+    return _as_json(name, values) if is_lossy and not _holds_vectors(array) else (field, array)
+
+
+def _holds_vectors(array: pa.Array) -> bool:
+    """Those are most of an output, and a stray integer is not worth storing them twice."""
+    if not (is_list(array.type) and pa.types.is_floating(array.type.value_type)):
+        return False
+    return len(array.values) > _LONGEST_NO_VECTOR * len(array)
 
 
 def _is_lossy(notes: Notes) -> bool:
@@ -124,12 +132,20 @@ def _are_alike(kinds: Sequence[pa.DataType]) -> bool:
     return len(set(kinds)) < 2
 
 
-def as_json_lines(column: pa.ChunkedArray) -> bytes:
-    return "\n".join(text or "null" for text in column.to_pylist()).encode()
+def blurred_columns(returned: pa.Table, output: pa.Schema) -> dict[str, bytes]:
+    """As JSON Lines, the returned columns whose values their type in the output does not give back."""
+    found = {}
+    for field in (field for field in returned.schema if field.name in output.names):
+        own, shown = field.type, output.field(field.name).type
+        is_widened = _json_keeps(own) and _json_keeps(shown) and not _are_alike([own, shown])
+        if shown != JSON and (own == JSON or is_widened):
+            texts = json_array(values_of(field, returned[field.name])).to_pylist()
+            found[field.name] = "\n".join(text or "null" for text in texts).encode()
+    return found
 
 
 def with_json_lines(table: pa.Table, columns: Mapping[str, bytes]) -> pa.Table:
-    """The table with these columns, from `as_json_lines`, in place of its own."""
+    """The table with these columns, from `blurred_columns`, in place of its own."""
 
     def converted(field: pa.Field, column: Any) -> Column:
         if field.name not in columns:

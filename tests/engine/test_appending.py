@@ -257,6 +257,22 @@ def test_over_any_nights_each_source_row_is_called_once_and_keeps_its_sample(nig
         assert len(samples) == len(seen) == result.rows
 
 
+def test_rows_that_stay_in_the_input_keep_their_results_behind_a_batch_that_regroups(night):
+    def odd(batch):
+        return {"n": [n for n in batch["n"] if n % 2]}
+
+    steps = [step(odd, batched=True), step(draw)]
+    night({"export": range(10)}, steps, append=True)
+    assert night({"export": range(1, 10)}, steps).steps["draw"].calls == 0
+
+
+def test_redo_leaves_the_results_of_equal_rows_that_have_gone(night, out):
+    night({"a": [1]}, draw, append=True)
+    night({"b": [1]}, draw)
+    assert (redo(out, lambda row: True), night({"b": [1]}, draw).calls) == (1, 1)
+    assert night({"a": [1]}, draw).calls == 0
+
+
 def test_claims_go_with_their_results(night, out):
     for day in range(4):
         night({day: range(5)}, draw, append=True, keep_versions=1, keep_results=0)

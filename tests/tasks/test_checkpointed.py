@@ -159,3 +159,15 @@ def test_a_counter_in_an_argument_is_no_edit(tmp_path):
     for state in ("Completed", "Cached"):
         client = Client()
         assert [ask(n, client, return_state=True).name for n in range(3)] == [state] * 3
+
+
+def test_a_pinned_task_may_come_to_name_the_class_of_its_argument(tmp_path):
+    def before(chunk_id, client):
+        return pa.table({"v": [1]})
+
+    def after(chunk_id, client):
+        return pa.table({"v": [isinstance(client, Client)]})
+
+    pinned = checkpointed(CheckpointStore(tmp_path), version="1")
+    states = [pinned(f)(0, Client(), return_state=True).name for f in (before, after)]
+    assert states == ["Completed", "Cached"]

@@ -47,6 +47,25 @@ CHANGES_ROWS = {
         "t/a.csv": "a",
         "t/1.csv": RATES,
     },
+    "a helper that only __init__ calls": """
+        import mimetypes
+        class Job:
+            def __init__(self): self.prepare()
+            def prepare(self): mimetypes.add_type('text/«a¦b»', '.xyz')
+            def ask(self, row): return mimetypes.guess_type('a.xyz')
+        f = Job().ask
+        """,
+    "a prompt that a trial has cached, beside one that the run opens": {
+        "job.py": CACHED.format("p/{name}.txt").replace("'ask'", "chr(97 + row['index'])") + TRIED,
+        "p/a.txt": "«a¦b»",
+        "p/b.txt": "b",
+    },
+    "a file of which only the size is asked, beside one that is opened": {
+        "job.py": "def f(row):\n    path = Path('p') / f'{chr(97 + row[\"index\"])}.txt'\n"
+        "    return path.read_text() if path.stat().st_size else ''",
+        "p/a.txt": "«¦a»",
+        "p/b.txt": "b",
+    },
     "a local variable that only a query reads": """
         import pandas
         LEAST = «1¦2»

@@ -121,6 +121,18 @@ def test_a_file_behind_a_cache_binds_the_rows_that_get_it_by_another_value(load,
     assert outcome(rows, f, workers=1) == (2, [2, 2])
 
 
+def test_a_dict_that_a_call_makes_for_itself_is_no_cache(load):
+    f = load(
+        "def f(row):\n found = {}\n"
+        " if n := row['id']: found[n] = int(open(f'tables/{n}.csv').read()[2:])\n"
+        " return {'v': found.get(n)}"
+    )
+    rows = [table(5, 5), table(6, 6), {"id": None}]
+    outcome(rows, f)
+    table(6, 7)
+    assert outcome(rows, f) == (1, [5, 7, None])
+
+
 def test_a_set_that_calls_fill_and_read_is_named(load):
     f = load(
         "SEEN = set()\ndef f(row):\n if row['v'] in SEEN: return []\n SEEN.add(row['v'])\n return {}"

@@ -61,7 +61,12 @@ def test_of_two_like_steps_each_stays_with_the_function_before_it(out):
     def question(row):
         return {"text": f"question {row['n']}"}
 
+    def len_of(row):
+        return {"length": len(row["text"])}
+
     ask = step(lambda row: {"reply": row["text"]}, name="ask")
     assert run(out, question, ask)[0] == [2, 2]
     assert run(out, topic, ask, question, ask)[0] == [2, 2, 0, 0]
     assert run(out, question, ask)[0] == [0, 0]
+    run(out, topic, ask, question, step(len_of), ask)
+    assert run(out, topic, step(len_of), ask, question, step(len_of), ask)[0][2::3] == [0, 0]

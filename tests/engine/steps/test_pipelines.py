@@ -188,6 +188,19 @@ def test_a_step_that_is_added_later_sees_each_value_as_it_was_returned(out, seed
     assert result.load()["v"][:] == alone["v"][:]
 
 
+def test_a_step_that_is_added_later_sees_a_value_that_replaced_only_some_of_a_column(out):
+    rows, clip = [{"v": -0.5}, {"v": 0.5}], step(lambda row: {"v": 0} if row["v"] < 0 else {})
+    map_direct(rows, clip, out, workers=0, chunk_size=2)
+    result = map_direct(rows, [clip, lambda row: {"seen": repr(row["v"])}], out, workers=0)
+    assert (calls(result), result.load()["seen"][:]) == ([0, 2], ["0", "0.5"])
+
+
+def test_vectors_with_some_integers_are_stored_once(out):
+    map_direct(range(2), lambda row: {"v": [0, 0.5] * 50}, out, workers=0)
+    folder = open_folder(out)
+    assert not any(Results.read(s).ledger.exact for s in read_manifest(folder).results(folder))
+
+
 @pytest.mark.parametrize("later", [[], [lambda row: {}]])
 def test_numbers_of_both_kinds_join_a_date_that_only_a_later_batch_has(out, later):
     def make(batch):
