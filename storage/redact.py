@@ -26,6 +26,11 @@ _RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12}|[A-Za-
 # Not a sentence, and not a placeholder such as `[PASSWORD]` or `***`.
 _ONE_WORD = re.compile(r"(Bearer |Basic )?(?![\[<*{])[!-~]{3,4096}")
 _REGEX = re.compile(r"(\[[^]]{0,40}(a-z|A-Z|0-9|\\w)[^]]{0,40}]|\\[wdS])[+*{]")  # Which finds keys.
+_NUMBER = re.compile(r"\d{1,5}|\d\.\d+")
+_OF_HASH = re.compile(
+    "(^|_)(hash|hashing|salt|pepper|pseudonym[a-z]*)_"
+)  # Such a secret shapes rows.
+_PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(\\[rn]|\s)+([\w+/]{20}|Proc-Type)")
 # Not a plain word, and not a name such as `reset_v2.txt`.
 _PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+\d?|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
 _ASSIGNMENT = re.compile(r"""\b([\w-]{1,64})["']? *[:=] *["']?([^\s"',]+)(?=["',]|\s*$|\r?\n)""")
@@ -70,6 +75,9 @@ def is_surely_secret(name: object, value: object) -> bool:
     if not isinstance(text, str) or not _ONE_WORD.fullmatch(text) or _REGEX.search(text):
         return False
     words = _words(str(name))
+    is_address = words.endswith("connection_string") and _URL.fullmatch(text)
+    if is_address or _NUMBER.fullmatch(text) or _OF_HASH.search(words):
+        return False
     if _KEY_NAME.search(words) or text.startswith("Bearer "):
         return True
     if _SECRET_NAME.search(words) or (words == "token" and len(text) > 15):
@@ -93,7 +101,7 @@ def environment_secrets() -> set[str]:
 
 def without_assigned(text: str, filename: str) -> str:
     """A file of settings without its secrets, or a mask if the whole file is one."""
-    if "PRIVATE KEY-----" in text or is_surely_secret(filename.removesuffix(".txt"), text.strip()):
+    if _PRIVATE_KEY.search(text) or is_surely_secret(filename.removesuffix(".txt"), text.strip()):
         return MASK
     return _ASSIGNMENT.sub(lambda m: m[1] if is_surely_secret(m[1], m[2]) else m[0], text)
 

@@ -17,7 +17,10 @@ _PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
 # A word under such a key, or one that is only compared, is not the folder of that name.
 _LABELS = "type|role|kind|source|split|label|status|category|task"
 _QUERIES = {"sql", "query", "eval", "execute"}
-_SAVES = re.compile(r"imwrite|^(sf|soundfile)\.write|write_|Writer$|\b(save|export|sink_|to_parq)")
+_SAVES = re.compile(
+    r"^(?!.*\.(load|read)\w*$).*"
+    r"(imwrite|^(sf|soundfile)\.write|(?<![a-z])write_|Writer$|\b(save|export|sink_|to_parq))"
+)
 _LOADS = re.compile(r"(?i)read|load|scan_|from_|open|session").search
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 # Any other file that a program is given by its full name is as likely to be read as written.

@@ -69,7 +69,8 @@ class Scope:
             self.variables |= set(filter(str.isupper, self.mentions.keys))
             self.variables.update(name for text in self.texts for name in _PLACEHOLDER(text))
         texts = self.texts | {values.get(name, "") for name in self.variables}
-        texts |= {path for sql in spelled for path in files_in_sql(sql)}
+        queried = {path for sql in spelled for path in files_in_sql(sql)}
+        texts |= queried
         texts = {t.removeprefix("*/") for t in texts if t in spelled or not t.endswith(".py")}
         paths = _paths(texts, ["", self.project.root])
         paths |= _paths(filter(is_file_name, texts), sorted(filter(os.path.isdir, paths)))
@@ -91,10 +92,11 @@ class Scope:
         files = map(self.project.local, filter(is_file_name, paths))
         self._in_cache = {p for p in files if p.startswith(f"{self.project.root}/.cache/")}
         """The files that it names in the project's `.cache`, the rest of which is left out."""
+        logs = {path for path in paths if path.endswith(".log")} - queried - self.mentions.loaded
         self.named = {
             self.name_of(path): any(self.files(self.project.local(path)))
-            for path in paths
-            if not (path.endswith(".log") or self.is_left_out(self.project.local(path)))
+            for path in paths - logs
+            if not self.is_left_out(self.project.local(path))
         }
         """The files, folders and patterns that it names, each with whether it held anything."""
         local = {name: self.path_of(name) for name in self.named}
@@ -154,8 +156,9 @@ class Scope:
             inside = [f"{path}/{name}" for name in names]
         except OSError, ValueError:
             inside = glob.glob(path, recursive=True) if "*" in path else []
-        for entry in filter(self.counts_in_folder, sorted(inside)):
-            yield from self.files(entry, is_top=False)
+        for entry in sorted(inside):
+            if path.endswith("*.log") or self.counts_in_folder(entry):
+                yield from self.files(entry, is_top=False)
 
 
 def is_file_name(text: str) -> bool:

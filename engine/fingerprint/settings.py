@@ -20,7 +20,9 @@ from prefect_chunks.engine.fingerprint.syntax import Names
 from prefect_chunks.engine.fingerprint.values import CACHED_FUNCTION, attributes, is_plain, look_up
 
 _SETTER = r"set_?\w+|(?:add|register|use|enable|disable)_\w+|configure|use|field_size_limit"
-_CALLED = rf"(?:\w+\.)*(?:{_SETTER})|(?:\w+\.)+(?:add|append|extend|update)"
+_ADDER = "add|append|extend|update"
+SETTER = f"{_SETTER}|{_ADDER}"
+_CALLED = rf"(?:\w+\.)*(?:{_SETTER})|(?:\w+\.)+(?:{_ADDER})"
 _TARGET = r"""\w+(?:\.\w+|\.get\w*\(\)|\[['"][^'"]*['"]\])+"""
 _SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?=[^\n=(]*=[^=]))").findall
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+").findall
@@ -91,7 +93,7 @@ def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -
                 found[place.name, target] = Value(target, place.name, assign, value)
         for (call, tree), names, imports in _calls_made(place, subjects):
             if imported := imports.get(subject := ast.unparse(call.func)):
-                read = _loaded(tree) & names.keys() - {subject.partition(".")[0]}
+                read = loaded_by(tree) & names.keys() - {subject.partition(".")[0]}
                 variables = {name: names[name] for name in read}
                 key = _key(call) if isinstance(tree, ast.Expr) else ast.dump(tree)
                 found[place.name, key] = Statement(subject, place.name, imported, tree, variables)
@@ -190,7 +192,7 @@ def _imports(text: str) -> list[tuple[str, str, str]]:
 def _calls_made(place: Place, subjects: Mapping[int, Any]) -> Iterator[tuple[_Call, Names, Any]]:
     """A place's calls so far, and those in the functions that they ran, such as a `setup()`."""
     names = place.visible
-    for call, statement in (one for tree in place.trees() for one in _calls(tree.body, names)):
+    for call, statement in (one for tree in place.trees() for one in calls_in(tree.body, names)):
         if (call.end_lineno or 0) < place.last_line:
             yield (call, statement), names, subjects[id(place.module)]
             function = look_up(syntax.chain_of(call.func), names)
@@ -213,16 +215,16 @@ def _inlined(function: Any, outer: _Call, names: Names) -> Iterator[tuple[_Call,
     names = {**names, **function.__globals__, **given}
     source = syntax.find_source(function.__code__)
     body = source.body if isinstance(source, ast.FunctionDef) else []
-    for call, statement in _calls(body, names):
+    for call, statement in calls_in(body, names):
         needed = [statement]
         for node in reversed([*starts, *(n for n in body if n.lineno < call.lineno)]):
-            read = _loaded(ast.Module(needed, []))
+            read = loaded_by(ast.Module(needed, []))
             if isinstance(node, ast.Assign) and read & set(map(ast.unparse, node.targets)):
                 needed.insert(0, node)
         yield (call, ast.If(getattr(outer[1], "test", ast.Constant(True)), needed, [])), names
 
 
-def _calls(body: Any, names: Names) -> Iterator[_Call]:
+def calls_in(body: Any, names: Names) -> Iterator[_Call]:
     """The calls that are statements of this body, or that decorate one."""
     for node in body if isinstance(body, list) else ():
         match node:
@@ -232,27 +234,28 @@ def _calls(body: Any, names: Names) -> Iterator[_Call]:
                 for call in (d for d in node.decorator_list if isinstance(d, ast.Call)):
                     yield call, ast.Expr(ast.Call(call, [ast.Name(name)]))
             case ast.If(test, then) if "'__main__'" in ast.dump(test):
-                yield from _calls(then, names) if names.get("__name__") == "__main__" else ()
+                yield from calls_in(then, names) if names.get("__name__") == "__main__" else ()
             case ast.If(test, then, other):
                 for holds, branch in ((test, then), (ast.UnaryOp(ast.Not(), test), other)):
-                    yield from ((c, ast.If(holds, [s], [])) for c, s in _calls(branch, names))
+                    yield from ((c, ast.If(holds, [s], [])) for c, s in calls_in(branch, names))
             case ast.With(_, inner) | ast.Try(inner, []):
-                yield from _calls(inner, names)
+                yield from calls_in(inner, names)
             case ast.Try(inner):  # The call may have failed here too.
                 excuse = [ast.ExceptHandler(body=[ast.Pass()])]
-                yield from ((c, ast.Try([s], excuse, [], [])) for c, s in _calls(inner, names))
+                yield from ((c, ast.Try([s], excuse, [], [])) for c, s in calls_in(inner, names))
             case ast.For(target, items, inner):
                 yield from (
-                    (c, ast.For(target, items, [s], [], lineno=0)) for c, s in _calls(inner, names)
+                    (c, ast.For(target, items, [s], [], lineno=0))
+                    for c, s in calls_in(inner, names)
                 )
         match node:
             case ast.If(test, [*_, ast.Return() | ast.Continue()], []):  # The rest may be skipped.
-                rest = _calls(body[body.index(node) + 1 :], names)
+                rest = calls_in(body[body.index(node) + 1 :], names)
                 yield from ((c, ast.If(ast.UnaryOp(ast.Not(), test), [s], [])) for c, s in rest)
                 return
 
 
-def _loaded(tree: ast.AST) -> set[str]:
+def loaded_by(tree: ast.AST) -> set[str]:
     return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load}
 
 

@@ -48,7 +48,7 @@ class Uses:
         """Written with what the function was given, and not as a cache is: under a key, computed."""
         self.stamped: set[str] = set()
         """Filled with entries that hold a time or a random id, as a history is."""
-        unread: set[ast.AST] = set()
+        unread, filled = set[ast.AST](), set[str]()
         for target, node in [(t, n) for n in nodes for t in _targets(n)]:
             name, value = name_of(target), getattr(node, "value", None) or node
             group = getattr(getattr(node, "targets", [node])[0], "elts", [])  # In `a, b = 0, []`.
@@ -62,6 +62,8 @@ class Uses:
                 self.written.append(name)
             if local & _names(node) and (not is_keyed or name_of(value) in {*given, "len"}):
                 self.fed.add(name)
+            if is_keyed or isinstance(node, ast.Call):
+                filled.add(name)
             if isinstance(node, ast.Call) and is_varying(node):
                 self.stamped.add(name)
             if not isinstance(node, ast.Call) or node in statements:
@@ -72,12 +74,16 @@ class Uses:
         """The names that it reads, other than to call them without arguments."""
         self.read = local & {name for n in nodes if isinstance(n, Function) for name in _names(n)}
         """The names that it reads, other than to log, to sleep, or to add to them."""
-        sees_locals = not _SEE_LOCALS.isdisjoint(_names(scope, ast.Call))
+        # What is put in a variable that names a part of another may be read through that one.
+        self.read |= {
+            n for n, v in self.assigned if n in filled & local and not _only(_names(v), _EMPTY)
+        }
+        called = _names(scope, ast.Call)
+        sees_locals = not _SEE_LOCALS.isdisjoint(called)
         while True:
             spare = set() if sees_locals else local - self.read
-            quiet = {
-                p for n in nodes if _is_quiet(n, spare) and n not in fields for p in ast.walk(n)
-            }
+            silent = () if "redirect_stdout" in called else (n for n in nodes if n not in fields)
+            quiet = {part for node in silent if _is_quiet(node, spare) for part in ast.walk(node)}
             if not (more := {name_of(node) for node in loads if node not in quiet} - self.read):
                 break
             self.read |= more

@@ -63,6 +63,8 @@ _PARTS = {
     "functools.cached_property": "func",
     "functools._lru_cache_wrapper": "__wrapped__",
     "prefect.Task": "fn",
+    "tenacity.BaseRetrying": "retry retry_error_callback",
+    "tenacity.retry_base": "__class__ __dict__",
     "pydantic.TypeAdapter": "_type _config",
     "annotationlib.ForwardRef": "__forward_arg__",
     "typing.TypeAliasType": "__name__ __value__",
@@ -166,7 +168,7 @@ class ValueHasher(ABC):
             return self.value(value.name)
         shared = [getattr(sys.modules.get(m), "random", None) for m in ("random", "numpy.random")]
         is_inert = any(value is getattr(draw, "__self__", None) for draw in shared)
-        if is_a(value, *_FILLED) and len(self.holders) == 1:
+        if is_a(value, *_FILLED) and all(map(self.is_record, self.holders[:-1])):
             return self.origin(is_needed=False)
         if is_inert or _INERT.fullmatch(names[0]):
             return "inert"
@@ -176,7 +178,7 @@ class ValueHasher(ABC):
         """The `attributes` of the user's object, and the rest if the project sets or reads that."""
         found, held = attributes(value), getattr(value, "__dict__", {})
         for name in sorted(held.keys() - found.keys()):  # Of a cached property.
-            is_set = self._spelled(rf"(?<!self)\.{name} *=[^=]")
+            is_set = self._spelled(rf"(?<!self)\.{name}(\.\w+|\[.*\])* *=[^=]")
             if is_set or name in _set_by_methods(value.__class__):
                 found[name] = held[name]
         if "pydantic.BaseModel" in lineage and self._spelled("exclude_unset|fields_set"):
@@ -196,6 +198,10 @@ class ValueHasher(ABC):
             return self.value([urls, {k: v for k, v in _settings(value).items() if is_plain(v)}])
         if is_a(value, "_contextvars.ContextVar"):
             return [self.value(value.get(None)), self.origin(is_needed=False)]
+        if is_a(value, "polars.Expr") and "python_udf" in str(
+            value
+        ):  # Its pickle has line numbers.
+            return self.origin(is_needed=True)
         if is_a(value, "polars.LazyFrame"):  # Its pickle hides the files that it will read.
             return [self._reduced(value), self.origin(is_needed=False)]
         if _is_live(value):

@@ -16,6 +16,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import schemas, settings, syntax
+from prefect_chunks.engine.fingerprint.getters import of_getters
 from prefect_chunks.engine.fingerprint.mentions import Mentions, query_words
 from prefect_chunks.engine.fingerprint.methods import Used, attributes_used
 from prefect_chunks.engine.fingerprint.origins import builders, places
@@ -37,7 +38,7 @@ from prefect_chunks.storage.checksums import digest
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _PARSES_ARGUMENTS = re.compile("parse_(known_)?args").match
-_HOLDERS = ("__wrapped__", "registry")
+_HOLDERS = ("__wrapped__", "registry", "retry")
 _DATA = ("builtins", "collections", "datetime", "uuid", "random", "itertools", "pathlib")
 VARIES = (
     "{} differs in every process, so a rerun will repeat every call. Give it a fixed value: sort "
@@ -327,6 +328,7 @@ class Walker(ValueHasher):
         self.settings = settings.of_libraries(every, {*self.packages, "builtins"}, own)
         self.options = settings.of_options(self.packages)
         self.settings += [*self.options, *settings.of_cached(every, caches, own, self.is_record)]
+        self.settings += of_getters(every, caches, self.definitions())
         for setting in (setting for setting in self.settings if not PACES(setting.subject)):
             self._part(id(setting), setting.subject, None, partial(self._setting, setting))
 

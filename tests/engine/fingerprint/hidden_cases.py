@@ -40,6 +40,11 @@ SAME, EDITED = "'a'", "'«a¦b»'"
 PROMPTS = """
 def load(name): return (HERE / 'prompts' / f'{name}.txt').read_text()
 def f(row): return load('ask')"""
+POLARS = """
+import polars
+«¦# A comment.
+»PLUS = polars.col('n').map_elements(lambda n: n + %s, return_dtype=polars.Int64)
+def f(row): return polars.DataFrame({'n': [1]}).select(PLUS).item()"""
 
 CHANGES_ROWS = {
     "a table with a computed name beside one that Python opens": {
@@ -66,6 +71,87 @@ CHANGES_ROWS = {
         "p/a.txt": "«¦a»",
         "p/b.txt": "b",
     },
+    "a setting of what a cached property holds": """
+        import textwrap
+        class Job:
+            @functools.cached_property
+            def model(self): return textwrap.TextWrapper()
+            def __call__(self, row): return self.model.fill('a b c')
+        f = Job()
+        f.model.width = «1¦3»
+        """,
+    "a choice of the list to add to": """
+        LEAST = «0¦1»
+        def f(row):
+            kept, dropped = [], []
+            bucket = dropped if LEAST else kept
+            bucket.append(1)
+            return kept
+        """,
+    "text that is printed into a buffer": """
+        import contextlib, io
+        HEADER = '«a¦b»'
+        def f(row):
+            buffer = io.StringIO()
+            with contextlib.redirect_stdout(buffer): print(HEADER)
+            return buffer.getvalue()
+        """,
+    "the test by which tenacity asks again": """
+        import tenacity
+        def is_short(n): return n < «2¦3»
+        again = tenacity.retry(retry=tenacity.retry_if_result(is_short))
+        @again
+        def ask(tries): return next(tries)
+        def f(row): return ask(iter(range(9)))
+        """,
+    "tenacity's answer when all attempts fail": """
+        import tenacity
+        ONCE = tenacity.Retrying(stop=tenacity.stop_after_attempt(1))
+        ONCE.retry_error_callback = lambda state: '«a¦b»'
+        def f(row): return ONCE(int, 'x')
+        """,
+    "the models in an object's queue": """
+        import queue
+        class Pool:
+            def __init__(self, model):
+                self.free = queue.Queue()
+                self.free.put(model)
+            def __call__(self, row): return self.free.queue[0]
+        f = Pool(«1¦2»)
+        """,
+    "a new log among those that are the input": {
+        "job.py": "import glob\ndef f(row): return len(glob.glob('logs/*.log'))",
+        "logs/a.log": "a",
+        "logs/«a¦b».log": "a",
+    },
+    "a log that a query reads": {
+        "job.py": "import duckdb\n"
+        "def f(row): return duckdb.sql(\"select content from read_text('a.log')\").fetchall()",
+        "a.log": "«a¦b»",
+    },
+    "a table for a function whose name holds `write_`": {
+        "job.py": NATIVE + "def rewrite_with(path): return rate(path)\n"
+        "def f(row): return rewrite_with(f't/{len(row)}.csv')",
+        "t/1.csv": RATES,
+    },
+    "the database in a connection string": """
+        CONNECTION_STRING = 'sqlite:///«a¦b»'
+        def f(row): return CONNECTION_STRING
+        """,
+    "a number under a secret's name": {
+        "job.py": "def f(row): return os.environ['MAX_TOKEN']",
+        "$MAX_TOKEN": "«256¦512»",
+    },
+    "settings that only mention a private key": {
+        "job.py": "def f(row): return open('patterns.yaml').read()",
+        "patterns.yaml": "pem: '-----BEGIN RSA PRIVATE KEY-----'\nname: «a¦b»",
+    },
+    "the secret by which rows are hashed": """
+        import hmac
+        HASH_SECRET = b'pepper-«2025¦2026»!'
+        def f(row): return hmac.digest(HASH_SECRET, b'a', 'sha256').hex()
+        """,
+    "a function in an expression of polars": POLARS % "«1¦2»",
     "a local variable that only a query reads": """
         import pandas
         LEAST = «1¦2»
@@ -174,6 +260,7 @@ CHANGES_ROWS = {
     "a history that the step reads": HISTORY % "self.history[0]['text']",
 }
 LEAVES_ROWS = {
+    "a comment above an expression of polars": POLARS % "1",
     "another prompt that a shared helper could load": {
         "job.py": PROMPTS,
         "prompts/ask.txt": "a",

@@ -3,7 +3,38 @@
 A worker does not run the script, so these are also run in workers.
 """
 
+WRAPPER = """
+import textwrap
+@functools.cache
+def get_wrapper(width): return textwrap.TextWrapper(width)
+def f(row): return get_wrapper(3).fill('a b c')
+"""
+LAZY = """
+import textwrap
+_wrapper = None
+def get_wrapper():
+    global _wrapper
+    if _wrapper is None: _wrapper = textwrap.TextWrapper()
+    return _wrapper
+"""
+
 CHANGES_ROWS = {
+    "an attribute of a cached library object": WRAPPER + "get_wrapper(3).width = «1¦5»",
+    "the same through a variable": WRAPPER + "own = get_wrapper(3)\nown.width = «1¦5»",
+    "words that are added to a cached set": """
+        @functools.cache
+        def stopwords(): return {'a'}
+        def f(row): return sorted(stopwords())
+        words = stopwords()
+        words.update(['«b¦c»'])
+        """,
+    "an attribute of an object that the script loads lazily": LAZY
+    + "def f(row): return get_wrapper().fill('a b c')\nget_wrapper().width = «1¦3»",
+    "an attribute of an object that a module loads lazily": {
+        "job.py": "import pk\npk.get_wrapper().width = «1¦3»\n"
+        "def f(row): return pk.get_wrapper().fill('a b c')",
+        "pk.py": LAZY,
+    },
     "a library's function that is replaced": """
         import textwrap
         textwrap.shorten = lambda *a, **k: «1¦2»
@@ -329,6 +360,7 @@ CHANGES_ROWS = {
         """,
 }
 LEAVES_ROWS = {
+    "a trial of a cached library object": WRAPPER + "«¦get_wrapper(3).fill('a')»",
     "the rest of what a setup function is given": """
         import mimetypes
         def f(row): return mimetypes.guess_type('a.zz')

@@ -1,5 +1,6 @@
 """Files that rows name, edits during a run, `depends_on`, and what checking costs."""
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -138,6 +139,15 @@ def test_a_set_that_calls_fill_and_read_is_named(load):
         "SEEN = set()\ndef f(row):\n if row['v'] in SEEN: return []\n SEEN.add(row['v'])\n return {}"
     )
     assert "fills the set SEEN and reads it" in Fingerprint([f], {}).warnings[0]
+
+
+def test_a_librarys_function_as_a_step_does_not_make_the_library_the_project(out):
+    import pandas
+
+    assign = functools.partial(pandas.DataFrame.assign, v=1)
+    assert Fingerprint([assign], {}).code.keys() == {"the assign that is given"}
+    result = map_direct(range(1), assign, out, batched=True, batch_format="pandas", workers=0)
+    assert result.load()[0] == {"index": 0, "v": 1}
 
 
 @pytest.mark.slow
