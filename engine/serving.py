@@ -107,6 +107,6 @@ class _Outstanding:
         self._lease.confirm()
         self._plan.write()  # A later run must continue a refresh that has bought something.
 
-    def over_budget(self) -> Exception:
+    def over_budget(self, estimate: float) -> Exception:
         self.look_up_saved()
-        return over_budget(self._state)
+        return over_budget(self._state, estimate)

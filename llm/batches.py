@@ -44,7 +44,7 @@ class Batches:
         self._most_requests = request.kind.most_requests
         self._too_large: list[int] = []
         """The sizes of the batches for which the provider's queue had no room in this round."""
-        self._stop = ""
+        self._stop, self._next_estimate = "", 0.0
         self._sent: dict[str, float] = {}
         """By token, a time after which no more was sent of a batch that is not confirmed."""
 
@@ -61,7 +61,7 @@ class Batches:
                     "nothing was published. The next run submits the rest."
                 )
             if is_short and not wanted:
-                raise self._run.over_budget()
+                raise self._run.over_budget(self._next_estimate)
             if not wanted:
                 return
             if self._run.count >= before and not (self._failed_now or self._too_large or adopted):
@@ -111,6 +111,7 @@ class Batches:
             line = provider.line(ticket, body)
             estimate = request.estimate(len(line), self._run.usual_cost)
             if is_short := committed + estimate > self._run.dollars_left:
+                self._next_estimate = estimate
                 continue
             if lines and (
                 len(lines) == self._most_requests or size + len(line) > provider.most_bytes
@@ -250,8 +251,7 @@ class Batches:
                 self._save(batch, answers)
                 answers = []
         self._save(batch, answers)
-        if is_needed:  # Or its replies were saved before, or are for rows that have gone.
-            self._run.made(count, cost)
+        self._run.made(count if is_needed else 0, cost)  # Else it is for rows that have gone.
         self._ended(batch, state, left, is_needed)
         self._forget(batch)
         request.provider.discard(batch)

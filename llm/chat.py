@@ -56,6 +56,14 @@ def chat(
     With `batch`, the provider's batch API gives the same results for half the price. `prices` is
     dollars a million tokens, (in, out). `options` are a step's, or else go into the request.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(
+            'chat makes a step of a model\'s name. In the list, write chat("gpt-4o-mini").'
+        )
+    if not (isinstance(input, str) and isinstance(output, str)):
+        raise UsageError(
+            "input and output each name one column. To send several, join them in a function before chat."
+        )
     if provider not in _PROVIDERS:
         raise UsageError(
             f"provider is 'openai' or 'anthropic', not {provider!r}. For a server that speaks "

@@ -114,15 +114,24 @@ def _dollar_limit(state: RunState) -> float:
     return budget - _ROUNDING if is_paid else max(budget, state.cost + _ROUNDING)
 
 
-def over_budget(state: RunState) -> RunFailedError:
+def over_budget(state: RunState, estimate: float = 0) -> RunFailedError:
+    """`estimate` is of the next call, where that is what did not fit."""
     step = state.steps[-1]
     rest = step.projected - step.cost
     left = counted(step.calls_left, "call")
     need = f", for about {dollars(rest)}" if rest else ""
+    advice = (
+        f"Run again with {'the same budget or a larger one' if state.cost else 'a larger budget'}."
+    )
+    if estimate > (state.spec.options.budget or 0):
+        advice = (
+            f"One request alone may cost {dollars(estimate)}: run again with a larger budget, or with "
+            "max_tokens, which limits that."
+        )
     return RunFailedError(
         f"The run has spent {dollars(state.cost)}, and budget={state.spec.options.budget:g} allows no "
         f"further call, so nothing was published. {step.name} has {left} left{need}. "
-        "Finished work is saved. Run again, with the same budget or a larger one, to go on."
+        f"Finished work is saved. {advice}"
     )
 
 
@@ -176,6 +185,8 @@ def _failure(step: StepState, state: RunState) -> str:
         lines += ["", f"And {others} more, with other errors."]
     if step.plan.identity.position and "FileNotFoundError" in "".join(problems[:1]):
         lines += ["", _WRITTEN_EARLIER]
+    if state.failed_calls and not most and not any(o.stops_the_run for o in step.outcomes.values()):
+        lines += ["", "To set such rows aside and publish the others, pass max_errors."]
     lines.append("")
     return "\n".join([*lines, _how_to_resume(state)])
 

@@ -41,7 +41,8 @@ class Outstanding(Protocol):
     def confirm(self) -> None:
         """Raise unless this run still holds the job. Call it before a write or a purchase."""
 
-    def over_budget(self) -> Exception: ...
+    def over_budget(self, estimate: float) -> Exception:
+        """For a run whose budget has no room for a call that would cost this much."""
 
 
 def plain(value: Any) -> Any:

@@ -371,3 +371,10 @@ def test_the_steps_timeout_is_the_only_one(provider, out, monkeypatch, kind):
     with pytest.raises(RunFailedError, match=r"no result within timeout=0\.05"):
         map_direct(rows("a"), chat("m", provider=kind), out, timeout=0.05, retries=0)
     assert map_direct(rows("a"), chat("m", provider=kind), out, timeout=3600, retries=0).rows == 1
+
+
+def test_chat_without_a_model_or_with_several_inputs_says_what_to_write():
+    with pytest.raises(UsageError, match="In the list, write chat"):
+        chat({"messages": "a row"})
+    with pytest.raises(UsageError, match="each name one column"):
+        chat("m", input=["text", "id"])

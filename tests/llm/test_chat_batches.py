@@ -221,10 +221,20 @@ def test_submissions_stay_within_the_budget_by_estimate(provider, out):
         step = chat("m", batch=True, prices=(0, 10_000), max_tokens=200)  # $0.50, and at most $1.
         return map_direct([{"messages": t} for t in "abcdefghij"], step, out, budget=budget)
 
+    with pytest.raises(RunFailedError, match=r"One request alone may cost \$1.00"):
+        within(0.9)
     with pytest.raises(RunFailedError, match=r"spent \$3.00.* 4 calls left"):
         within(3.2)
     assert sizes(provider) == [3, 3]
     assert (within(10).cost, provider.asked()) == (2, list("abcdefghij"))
+
+
+def test_a_batch_for_rows_that_have_gone_counts_toward_the_run_that_collects_it(
+    provider, out, monkeypatch
+):
+    interrupted(provider, monkeypatch, "ab", out)
+    result = ask("c", out)
+    assert (result.calls, result.cost, ask("ab", out).cost) == (1, 1.5, 0)
 
 
 def victim(out, kind, environment, operations):
