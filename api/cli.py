@@ -1,10 +1,12 @@
 """The command line's grammar. Each command imports only what it needs, so most answer at once."""
 
 import argparse
+import ast
 import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
@@ -44,15 +46,16 @@ class _Entries(argparse.Action):
         else:
             entries = {name: _json_or_text(text)}
         if not isinstance(entries, dict):
-            parser.error(f"{option_string} takes name=value or a JSON object")
+            parser.error(f"{option_string} takes name=value, or a whole dict in quotes")
         setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | entries)
 
 
 def _json_or_text(text: str) -> Any:
-    try:
+    with suppress(ValueError):
         return json.loads(text)
-    except ValueError:
-        return text
+    with suppress(ValueError, SyntaxError, TypeError):  # A dict as an error message spells it.
+        return ast.literal_eval(text) if text.startswith("{'") else text
+    return text
 
 
 def _add_options(parser: argparse.ArgumentParser, names: Sequence[str] = ()) -> None:

@@ -158,7 +158,9 @@ def _condition(text: str) -> Callable[[dict[str, Any]], Any]:
         if column not in row:
             raise UsageError(f"--where names {column!r}, but the columns are {list(row)}.")
         found = row[column]
-        return value == (found if isinstance(found, str) else json.dumps(found, default=str))
+        if isinstance(found, str):
+            return value == found
+        return value.removeprefix("=") in (json.dumps(found, default=str), str(found))
 
     condition: Callable[[dict[str, Any]], Any] = is_equal if equals else imported(text)
     return condition
@@ -181,7 +183,8 @@ def show(arguments: Namespace) -> None:
         if arguments.json:
             return print_json(found)
         print(f"Version {manifest.version} has {manifest.total('errors'):,} rows set aside.")
-        return print_rows([{k: v for k, v in row.items() if k != "traceback"} for row in found])
+        print_rows([{k: v for k, v in row.items() if k != "traceback"} for row in found])
+        return _say_rest(manifest.total("errors") - len(found))
     rows: list[dict[str, Any]] = []
     for saved in manifest.saved(folder):
         if len(rows) < count and saved.section.rows:
@@ -234,8 +237,12 @@ def diff(arguments: Namespace) -> None:
     summary = ", ".join(f"{n:,} {change}" for change, n in counts.items() if n) or "no row differs"
     print(f"From version {since} to {version}: {summary}\n")
     print_rows(rows)
-    if len(rows) < len(table):
-        print(f"... and {len(table) - len(rows):,} more. --rows or --json prints them.")
+    _say_rest(len(table) - len(rows))
+
+
+def _say_rest(count: int) -> None:
+    if count:
+        print(f"... and {count:,} more. --rows or --json prints them.")
 
 
 def versions(arguments: Namespace) -> None:

@@ -68,7 +68,12 @@ def _accept(
     earlier = {id(i): _earlier(history, i, generation) for i in steps}
     chosen = [i for i in steps if earlier[id(i)]]
     if asked != {""}:
-        chosen = [i for i in chosen if i.step.name in asked]
+        edited = [i.step.name for i in chosen if not _has_finished(history, i)]
+        if not (chosen := [i for i in chosen if i.step.name in asked]) and edited:
+            raise UsageError(
+                f"accept named {', '.join(sorted(asked - {''}))}, but what has changed is "
+                f"{', '.join(edited)}. No call was made. Accept that, or run again to compute it."
+            )
     elif len(chosen := [i for i in chosen if not _has_finished(history, i)]) > 1:
         raise UsageError(
             f"Several steps have changed ({', '.join(i.step.name for i in chosen)}), and accept "

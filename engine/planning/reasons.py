@@ -15,7 +15,7 @@ from prefect_chunks.storage.wording import counted
 _MOST_NAMED = 8
 NOTHING_TO_ACCEPT = (
     "accept has no effect, because no step that it could mean has changed since its last run. "
-    "The results of a trial are never accepted."
+    "Code that has only run as a trial does not count."
 )
 
 

@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.errors import ChunksError, UsageError
+from prefect_chunks.storage.redact import environment_secrets, redact
 
 _loading: ContextVar[str] = ContextVar("prefect_chunks_loading", default="")
 
@@ -49,13 +50,16 @@ def imported(text: str) -> Any:
             if home.endswith(".py"):
                 return functools.reduce(getattr, name.split("."), _run_file(Path(home).resolve()))
             return pkgutil.resolve_name(text)
-    except (ImportError, AttributeError, FileNotFoundError, SyntaxError) as error:
+    except ChunksError:
+        raise
+    except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         advice = ". Name it as package.module:name." if "relative import" in str(error) else ""
+        cause = redact(f"{type(error).__name__}: {error}", environment_secrets())
         raise UsageError(
-            f"Cannot load the transform {text!r} from {os.getcwd()}: {error}{place}{advice}"
-        ) from None
+            f"Cannot load the transform {text!r} from {os.getcwd()}: {cause}{place}{advice}"
+        ) from error
 
 
 def _run_file(path: Path) -> ModuleType:

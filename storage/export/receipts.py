@@ -36,7 +36,8 @@ class Receipts:
         return read_cache(self._job, name, list[Receipt]) or []
 
     @cached_property
-    def _others(self) -> list[Receipt]:
+    def every(self) -> list[Receipt]:
+        """For all targets."""
         names = (f"_versions/{name}" for name in self._job.sub("_versions").list())
         return [
             receipt for name in filter(RECEIPTS.fullmatch, names) for receipt in self._read(name)
@@ -47,7 +48,7 @@ class Receipts:
         for receipt in reversed(self._own):
             if stat.stamp and receipt.stamp == f"{name}:{stat.stamp}":
                 return receipt
-        alike = [r for r in [*self._others, *self._own] if r.size == stat.size]
+        alike = [r for r in [*self.every, *self._own] if r.size == stat.size]
         hasher = xxhash.xxh3_128()
         for block in folder.stream(name) if alike else ():
             hasher.update(block)
@@ -74,3 +75,12 @@ class Receipts:
     def _store(self, receipts: list[Receipt]) -> None:
         self._job.write(self._name, [to_checked_json(receipts)])
         self._own = receipts
+
+
+def exported_by(job: Folder, files: Iterable[tuple[Folder, str, int]]) -> Iterator[str]:
+    """Where those of some files are that the job has exported. Each is a folder, a name and a size."""
+    receipts = Receipts(job, job)
+    sizes = {receipt.size for receipt in receipts.every}
+    for folder, name, size in files:
+        if size in sizes and (stat := folder.stat(name)) and receipts.find(folder, name, stat):
+            yield folder.place(name)

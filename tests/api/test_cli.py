@@ -116,6 +116,7 @@ def test_data_is_shown_as_text(cli):
         (["run", "in.jsonl", "cli_job.py:typo", "out"], 2, "typo"),
         (["run", *JOB, "--retries", "many"], 2, "--retries"),
         (["run", *JOB, "--fn-kwargs", "3"], 2, "name=value"),
+        (["run", "in.jsonl", "broken.py:steps", "out"], 2, "KeyError: 'MY_KEY'"),
         (["show", "nowhere"], 1, "Nothing is published"),
         (["status", "nowhere"], 1, "no job"),
         (["redo", "nowhere", "--where", "nope"], 2, "COLUMN=VALUE"),
@@ -124,6 +125,7 @@ def test_data_is_shown_as_text(cli):
     ],
 )
 def test_a_mistake_gets_one_line_and_the_right_exit_code(cli, arguments, code, said):
+    script("broken.py", "steps = {}['MY_KEY']")
     line = cli(*arguments, code=code).splitlines()[-1]
     assert line.startswith("error: ")
     assert said in line
@@ -144,3 +146,24 @@ def test_the_program_prints_a_failure_once_and_other_commands_never_import_prefe
     )
     code += "sys.exit(any(codes) or 'prefect' in sys.modules or 'datasets' in sys.modules)"
     run([sys.executable, "-c", code])
+
+
+def test_an_export_among_the_input_is_refused_but_may_be_the_whole_source(cli):
+    write_jsonl("data/in.jsonl", numbered(range(3)))
+    cli("run", "data", *JOB[1:], "--direct")
+    cli("export", "out", "data/done.jsonl")
+    assert "done.jsonl, which is an export" in cli("run", "data", *JOB[1:], "--direct", code=2)
+    alone = cli("run", "data/done.jsonl", *JOB[1:], "--direct", "--force", "--json")
+    assert alone["rows"] == 3
+
+
+def test_advice_works_as_it_is_spelled(cli):
+    Path("in.csv").write_text('n,text\n1,"a\n2,b\n')
+    job = ["run", "in.csv", *JOB[1:], "--direct"]
+    assert "read_options={'quote': None}" in cli(*job, code=1)
+    job += ["--read-options", "{'quote': None}"]
+    Path("fail2").touch()
+    assert "pass max_errors" in cli(*job, code=1)
+    cli(*job, "--max-errors", "1")
+    assert "and 1 more" in cli("show", "out", "--errors", "--rows", "0")
+    assert cli("redo", "out", "--where", "n==1", "--json") == {"discarded": 1}

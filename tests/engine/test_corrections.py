@@ -97,6 +97,14 @@ def test_if_several_steps_changed_the_run_stops_and_asks(out):
     assert calls(job(out, [step(asker("b")), parser(".")])) == [0, 0]
 
 
+def test_accepting_another_step_than_the_edited_one_stops_the_run_once(out):
+    job(out, [step(asker("a")), parser("!")])
+    accept(out, "parse")
+    with pytest.raises(UsageError, match="named parse, but what has changed is ask"):
+        job(out, [step(asker("b")), parser("!")])
+    assert calls(job(out, [step(asker("b")), parser("!")]))[0] == 10
+
+
 def test_accepted_results_that_cannot_fit_stop_the_run_once(out):
     def batch(given):
         return {"reply": given["n"]}
