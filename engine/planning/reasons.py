@@ -4,11 +4,14 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.planning.history import StepRecord, is_todays
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
+from prefect_chunks.storage.ledger import readable_ledgers
 from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.wording import counted
 
@@ -51,7 +54,7 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
         return "the last run did not finish, or was a trial"
     if not (head := plan.job.history.head):
         return "this is the first run"
-    if plan.history.retired:
+    if _is_redone(plan, step):
         return "redo discarded some results"
     if 0 < step.calls <= head.total("errors"):
         return "the rows that were set aside are tried again"
@@ -64,6 +67,13 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
     if step.identity.position:
         return "its input changed" if step.calls else "the step before it was stored anew"
     return "the input, a file that a row names, or the way it is cut or stored changed"
+
+
+def _is_redone(plan: Plan, step: StepPlan) -> bool:
+    """Whether `redo` has discarded some of the step's published results."""
+    retired, fingerprint = plan.history.retired_ids, step.identity.fingerprint
+    own = [s for s in plan.store.published if len(retired) and s.section.fingerprint == fingerprint]
+    return any(np.isin(ledger.calls["id"], retired).any() for ledger in readable_ledgers(own))
 
 
 def _previous(plan: Plan, step: Identity) -> StepRecord | None:

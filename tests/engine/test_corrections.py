@@ -367,3 +367,14 @@ def test_redo_through_a_batch_that_regroups_its_rows_repeats_all_of_that_batch(o
     job(out, steps, chunk_size=3)
     assert redo(out, lambda row: "a 5 " in row["packed"], step="ask") == 4
     assert calls(job(out, steps, chunk_size=3)) == [4, 1]
+
+
+def test_redo_is_the_reason_only_until_it_is_carried_out(out):
+    def reasons(rows):
+        return plan(numbered(rows), asker("a"), out).reasons
+
+    map_direct(numbered([1, 2]), asker("a"), out, workers=0)
+    redo(out, lambda row: row["n"] == 1)
+    assert reasons([1, 2]) == ["redo discarded some results"]
+    map_direct(numbered([1, 2]), asker("a"), out, workers=0)
+    assert "redo" not in reasons([1, 3])[0]
