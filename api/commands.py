@@ -171,14 +171,14 @@ def status(arguments: Namespace) -> None:
 
 
 def show(arguments: Namespace) -> None:
-    from prefect_chunks.storage.failures import published_failures
+    from prefect_chunks.storage.failures import failures_in
 
     folder, count = _folder(arguments), max(0, arguments.rows)
     if arguments.partial and _show_partial(arguments, count):
         return None
     manifest = read_manifest(folder, arguments.number)
     if arguments.errors:
-        failures = published_failures(folder.url, manifest.version, folder.options)
+        failures = failures_in(manifest.results(folder))
         found = msgspec.to_builtins(list(failures if arguments.json else islice(failures, count)))
         if arguments.json:
             return print_json(found)
@@ -191,13 +191,15 @@ def show(arguments: Namespace) -> None:
             rows += rows_to_show(
                 conform(saved.table().slice(0, count - len(rows)), manifest.schema)
             )
-    schema = {field.name: str(field.type) for field in manifest.schema}
-    total = manifest.total("rows")
+    _show(arguments, manifest.version, manifest.total("rows"), manifest.schema, rows)
+
+
+def _show(arguments: Namespace, version: int | None, total: int, fields: Any, rows: Any) -> None:
+    schema = {field.name: str(field.type) for field in fields}
     if arguments.json:
-        return print_json(
-            {"version": manifest.version, "rows": total, "schema": schema, "first_rows": rows}
-        )
-    print(f"Version {manifest.version}: {counted(total, 'row')}\n")
+        return print_json({"version": version, "rows": total, "schema": schema, "first_rows": rows})
+    title = f"Version {version}" if version else "Saved by an unfinished run"
+    print(f"{title}: {counted(total, 'row')}\n")
     print_table(["column", "type"], schema.items())
     print()
     print_rows(rows)
@@ -210,15 +212,7 @@ def _show_partial(arguments: Namespace, count: int) -> bool:
     if not (tables := saved_rows(find_job(arguments.output, **_access(arguments)))):
         return False
     table = concat([table for _, table in tables])
-    schema = {field.name: str(field.type) for field in table.schema}
-    rows = rows_to_show(table.slice(0, count))
-    if arguments.json:
-        print_json({"version": None, "rows": len(table), "schema": schema, "first_rows": rows})
-    else:
-        print(f"Saved by an unfinished run: {counted(len(table), 'row')}\n")
-        print_table(["column", "type"], schema.items())
-        print()
-        print_rows(rows)
+    _show(arguments, None, len(table), table.schema, rows_to_show(table.slice(0, count)))
     return True
 
 

@@ -64,11 +64,10 @@ def with_appended_columns(plan: Plan, schema: pa.Schema) -> pa.Schema:
         )
         for own in {s.shown[0].own_schema: s.shown[0] for s in plan.appended.staying}.values()
     ]
-    checked, joiner = Joiner(mixable=features), Joiner()
+    joiner = Joiner(mixable=features)
     try:
         for own in [*earlier, schema]:
             label = "today's rows" if own is schema else "the rows whose input has gone"
-            checked.add(own, label)
             joiner.add(own, label)
     except SchemaConflictError as error:
         raise SchemaConflictError(

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from prefect_chunks.engine.appended import removed_columns, store_appended, with_appended_columns
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.execution.fanout import output_schema
+from prefect_chunks.engine.execution.fanout import joined
 from prefect_chunks.engine.observer import Observer
 from prefect_chunks.engine.planning.accepting import settle
 from prefect_chunks.engine.planning.plan import Plan
@@ -85,7 +85,7 @@ def _is_plain(plan: Plan, head: Manifest) -> bool:
 
 def _draft(state: RunState, plan: Plan, lease: Lease, run: str) -> Draft:
     steps = [step.finished() for step in state.steps]
-    schema = with_appended_columns(plan, output_schema(state))
+    schema = with_appended_columns(plan, joined(state).schema)
     appended = store_appended(plan, schema, lease.token) if plan.appended else None
     origins = to_checked_json(plan.origins.pieces)
     return Draft(steps, schema, plan.spec.options.features, plan.generation, run, origins, appended)

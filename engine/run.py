@@ -19,7 +19,7 @@ from prefect_chunks.engine.planning import reasons
 from prefect_chunks.engine.planning.accepting import accept_pending, confirm_if_used
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
-from prefect_chunks.engine.planning.step_plan import StepPlan
+from prefect_chunks.engine.planning.step_plan import StepPlan, reads_of
 from prefect_chunks.engine.publishing import publish_run, result_of
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.serving import serving
@@ -227,7 +227,8 @@ def _do_step(
         stored = step.plan.stored.items()
         tasks.stored([(plan.chunk_name(step.plan, n), step.plan.key(n), s) for n, s in stored])
         if slots:
-            note(step.plan.reads | plan.reads_now(identity), finished=False)
+            now = reads_of(plan.store.everything(identity.fingerprint), identity)
+            note(step.plan.reads | now, finished=False)
             plan.write()  # Only now, when nothing can refuse the step any more.
             with observer.showing(Progress(step, plan.label(identity, ""))):
                 fan_out(state, slots, tasks, executor.shared, check_lease)

@@ -102,7 +102,7 @@ class ClusterExecutor:
 
         with _asking_for_gpus(options.gpus, wanted):
             try:
-                send(step, step.calls, work.fingerprint, deliver, importable=False)
+                send(step, work.fingerprint, deliver, importable=False)
             except UnsendableError as error:
                 raise UsageError(
                     f"The step {step.name} cannot be sent to the cluster "

@@ -128,11 +128,10 @@ class ChunksFlow(Flow[..., Result]):
         # A wrong option is refused here, before Prefect records a run.
         Options(**{name: value for name, value in arguments.items() if name not in ESSENTIALS})
         call = _Call(arguments)
-        token = _call.set(call)
         try:
             run: Any = super().__call__
             shown, after = parameters.summarise(arguments), [*futures, *(wait_for or ())]
-            with _for_temporary_server():
+            with _call.set(call), _for_temporary_server():
                 result: Result = run(**shown, return_state=return_state, wait_for=after or None)
             return result
         except ChunksError as error:
@@ -142,8 +141,6 @@ class ChunksFlow(Flow[..., Result]):
                 raise
             get_logger().warning("The job succeeded, but Prefect's server could not be told.")
             return call.result
-        finally:
-            _call.reset(token)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """Prefect would import FastAPI for this, which takes as long as a small job."""

@@ -12,7 +12,7 @@ from prefect_chunks.engine.execution.failures import explain
 from prefect_chunks.engine.result import Result
 from prefect_chunks.engine.state import RunState
 from prefect_chunks.flows.counts import counts_section
-from prefect_chunks.flows.markdown import BLOCK_WIDTH, Quoting, counted
+from prefect_chunks.flows.markdown import BLOCK_WIDTH, Quoting
 from prefect_chunks.flows.sample import sample_section, schema_section
 from prefect_chunks.flows.set_aside import set_aside_section
 from prefect_chunks.flows.timeline import timeline
@@ -20,6 +20,7 @@ from prefect_chunks.storage.checksums import digest
 from prefect_chunks.storage.folder import open_folder
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.pending import waiting_for
+from prefect_chunks.storage.wording import counted
 
 _MOST_CHANGES = 30
 _ERROR_END, _LONGEST_LINE = 40, 10_000

@@ -11,9 +11,10 @@ import pyarrow as pa
 from prefect.settings import get_current_settings
 
 from prefect_chunks.engine.spec import JobSpec
-from prefect_chunks.flows.markdown import Quoting, counted, table
+from prefect_chunks.flows.markdown import Quoting, table
 from prefect_chunks.storage.columns.showing import rows_to_show
 from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.wording import counted
 
 _ROWS, _VALUE = 3, 200
 _TRIAL_ROWS, _TRIAL_VALUE = 20, 5000

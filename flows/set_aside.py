@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from prefect_chunks.engine.state import RunState
-from prefect_chunks.flows.markdown import Quoting, counted
+from prefect_chunks.flows.markdown import Quoting
 from prefect_chunks.storage.failures import failures_in
 from prefect_chunks.storage.parts import StoredChunk
+from prefect_chunks.storage.wording import counted
 
 _MOST_KINDS, _MOST_MESSAGES, _LONGEST_MESSAGE = 10, 3, 10_000
 _EXCEPTION_NAME = re.compile(r"\w+(?=: |$)")

@@ -7,6 +7,7 @@ can tell that one was replaced, although no row has changed.
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -28,11 +29,6 @@ def _stamp(path: str) -> str:
     info = os.stat(path)
     settled = time.time_ns() - info.st_ctime_ns > _SETTLED_NS
     return f"{info.st_ino}:{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if settled else ""
-
-
-def _content(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def _paths(table: pa.Table) -> Iterator[tuple[str, str]]:
@@ -59,7 +55,7 @@ def embedded(table: pa.Table) -> Iterator[tuple[pa.Table, bytes]]:
     seen: _Seen = {}
 
     def read(path: str) -> dict[str, Any]:
-        stamp, content = _stamp(path), _content(path)
+        stamp, content = _stamp(path), Path(path).read_bytes()
         seen[path] = stamp, checksum(content)
         return {"bytes": content, "path": os.path.basename(path)}
 
@@ -77,6 +73,6 @@ def is_current(saved: StoredChunk) -> bool:
     seen = msgspec.msgpack.decode(saved.read(span), type=_Seen) if span.end > span.start else {}
     return all(
         os.path.isfile(path)
-        and ((stamp and stamp == _stamp(path)) or checksum(_content(path)) == held)
+        and ((stamp and stamp == _stamp(path)) or checksum(Path(path).read_bytes()) == held)
         for path, (stamp, held) in seen.items()
     )

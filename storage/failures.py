@@ -22,18 +22,12 @@ def failures_in(chunks: Iterable[StoredChunk]) -> Iterable[Failure]:
             yield from Ledger.read(saved).failures
 
 
-def published_failures(
-    url: Url, version: int | None, storage_options: Mapping[str, Any] | None
-) -> Iterable[Failure]:
-    folder = job_folder(url, storage_options)
-    return failures_in(read_manifest(folder, version).results(folder))
-
-
 def load_errors(
     url: Url, version: int | None = None, *, storage_options: Mapping[str, Any] | None = None
 ) -> "Dataset":
     """The rows that `max_errors` set aside: `place`, `error`, `input` (JSON), `traceback`, `step`."""
-    return failures_as_dataset(published_failures(url, version, storage_options))
+    folder = job_folder(url, storage_options)
+    return failures_as_dataset(failures_in(read_manifest(folder, version).results(folder)))
 
 
 def failures_as_dataset(failures: Iterable[Failure]) -> "Dataset":

@@ -4,7 +4,6 @@ import contextvars
 import os
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -54,15 +53,9 @@ def ahead[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) ->
     if not threads:
         yield from map(function, items)
         return
-    started: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
-        for item in items:
-            started.append(pool.submit(function, item))
-            if len(started) > threads:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
+        yield from pool.map(function, items, buffersize=threads)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C need not wait for them.
 

@@ -21,8 +21,9 @@ from prefect_chunks.storage.versions import STEPS, History
 _ATTEMPTS = 20
 
 
-class _LastPlan(msgspec.Struct):
+class LastPlan(msgspec.Struct):
     keys: list[str] = []
+    accepting: list[str] = []
     last_step: str = ""
     run: str = ""
 
@@ -47,7 +48,7 @@ def saved_rows(job: Job) -> list[tuple[str, pa.Table]] | None:
 
 
 def _saved_rows(job: Job) -> list[tuple[str, pa.Table]] | None:
-    plan, head = read_cache(job.folder, STEPS, _LastPlan) or _LastPlan(), job.history.head
+    plan, head = read_cache(job.folder, STEPS, LastPlan) or LastPlan(), job.history.head
     places = {key: at for at, key in enumerate(plan.keys)}
     pending = [saved for saved in _pending(job, plan) if saved.section.key in places]
     if not pending:
@@ -69,7 +70,7 @@ def _saved_rows(job: Job) -> list[tuple[str, pa.Table]] | None:
     return [(own[0].section.split, table) for own, table in zip(found, tables, strict=True)]
 
 
-def _pending(job: Job, plan: _LastPlan) -> list[StoredChunk]:
+def _pending(job: Job, plan: LastPlan) -> list[StoredChunk]:
     """The checkpoints that hold whole rows, the latest last."""
 
     def holds_rows(name: str) -> bool:

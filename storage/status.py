@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-import msgspec
-
 from prefect_chunks.storage.access import job_folder
 from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.cleanup import record_stamps
@@ -17,13 +15,9 @@ from prefect_chunks.storage.job import CHECKPOINT, Job
 from prefect_chunks.storage.kept import chunks_in, kept_files
 from prefect_chunks.storage.lease import holder
 from prefect_chunks.storage.names import MARKER, STATE
+from prefect_chunks.storage.partial import LastPlan
 from prefect_chunks.storage.pending import read_dollars, waiting_for
 from prefect_chunks.storage.versions import STEPS
-
-
-class _LastPlan(msgspec.Struct):
-    keys: list[str] = []
-    accepting: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ def status(
     names = [n for n in job.pending if (m := CHECKPOINT.fullmatch(n)) and int(m[1]) >= job.computed]
     pending = [s.section for s in chunks_in(job.checkpoints, [(n, job.pending[n]) for n in names])]
     stored = [*pending, *(s for manifest in job.history.kept.values() for s in manifest.sections)]
-    last = read_cache(job.folder, STEPS, _LastPlan) or _LastPlan()
+    last = read_cache(job.folder, STEPS, LastPlan) or LastPlan()
     dollars = read_dollars(job)
     return Status(
         running=holder(job.folder) is not None,

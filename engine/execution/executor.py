@@ -120,11 +120,8 @@ class LocalExecutor:
                 return list(ahead(run, every, 4 * self.workers))
             except WorkerDiedError as error:
                 raise SourceError(f"Reading the input failed: {error}. No call is lost.") from None
-        threads = ThreadPoolExecutor(4)  # Reading, hashing and writing release the GIL.
-        try:
+        with ThreadPoolExecutor(4) as threads:  # Reading, hashing and writing release the GIL.
             return list(threads.map(function, every))
-        finally:
-            threads.shutdown(cancel_futures=True)
 
     @contextmanager
     def running(self, work: Workload) -> Iterator[Slots]:
@@ -168,7 +165,7 @@ class LocalExecutor:
             self._pool.resize(environments(width, step.options.gpus))
             deliver = partial(self._start_step, self._pool, work, width)
             try:
-                send(step, step.calls, work.fingerprint, deliver, importable=True)
+                send(step, work.fingerprint, deliver, importable=True)
                 return True
             except UnsendableError as error:
                 problem = redact(str(error), work.config.secrets)

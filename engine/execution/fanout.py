@@ -4,13 +4,11 @@ import math
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-
-import pyarrow as pa
 
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.execution.executor import Slots
@@ -46,7 +44,7 @@ def fan_out(
     step, plan, options = state.steps[-1], state.plan, state.spec.options
     assert plan
     is_last = step.plan.identity is plan.steps[-1]
-    joiner = joined(state, options.features) if is_last else None
+    joiner = joined(state) if is_last else None
     waiting, running, conflict = deque(step.plan.todo), 0, None
     ended: queue.SimpleQueue[tuple[int, Future[Outcome]]] = queue.SimpleQueue()
     rows_started = failures_in_a_row = 0
@@ -84,7 +82,7 @@ def fan_out(
                 waiting.clear()
 
     if conflict:
-        joined(state, options.features)  # Names the same chunks, whichever finished first.
+        joined(state)  # Names the same chunks, whichever finished first.
         raise _kept(conflict, state)
     if len(step.by_chunk()) < len(step.plan.chunks):
         raise (
@@ -135,13 +133,13 @@ def over_budget(state: RunState, estimate: float = 0) -> RunFailedError:
     )
 
 
-def joined(state: RunState, mixable: Collection[str] | None) -> Joiner:
+def joined(state: RunState) -> Joiner:
     """The schemas of the last step's finished chunks, in order.
 
     One without rows counts only if all are so: a call might have changed or dropped its columns.
     """
     assert state.plan
-    joiner, step = Joiner(mixable=mixable), state.steps[-1]
+    joiner, step = Joiner(mixable=state.spec.options.features), state.steps[-1]
     with_rows = {n: saved for n, saved in step.by_chunk().items() if saved.section.rows}
     try:
         for number, saved in (with_rows or step.by_chunk()).items():
@@ -149,11 +147,6 @@ def joined(state: RunState, mixable: Collection[str] | None) -> Joiner:
     except SchemaConflictError as error:
         raise _kept(error, state) from None
     return joiner
-
-
-def output_schema(state: RunState) -> pa.Schema:
-    joined(state, state.spec.options.features)
-    return joined(state, None).schema
 
 
 def _outcome(future: Future[Outcome], name: str, state: RunState) -> Outcome:

@@ -13,7 +13,7 @@ import pkgutil
 import sys
 import threading
 from annotationlib import Format, ForwardRef, get_annotations
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
@@ -35,13 +35,9 @@ class UnsendableError(Exception):
 
 
 def send(
-    payload: Any,
-    functions: Sequence[Any],
-    fingerprint: Fingerprint,
-    deliver: Callable[[bytes], None],
-    importable: bool,
+    step: Step, fingerprint: Fingerprint, deliver: Callable[[bytes], None], importable: bool
 ) -> None:
-    """Deliver an object that holds the functions, with the project's code or for it to be imported.
+    """Deliver a step, with the project's code or for it to be imported.
 
     Import is tried first where the project is known to be `importable`, and else last.
     """
@@ -57,14 +53,14 @@ def send(
         needed |= _taken_by_script(found.homes) if expected else {}
         settings = [setting for setting in found.settings if setting.home not in imported]
         try:
-            return deliver(_pack((payload, functions, expected, needed, settings), whole_modules))
+            return deliver(_pack((step, expected, needed, settings), whole_modules))
         except Exception as error:
             problems.append(str(error))
     raise UnsendableError("; ".join(dict.fromkeys(problems)))
 
 
 def receive(packed: bytes) -> Any:
-    """The payload that was sent.
+    """The step that was sent.
 
     Raises:
         ImportError: A module that was imported here differs from the sender's, because its file was
@@ -78,7 +74,8 @@ def _unpack(stream: io.BytesIO) -> Any:
     sys.argv[1:], depth, digits = pickle.load(stream)  # A module may read them as it is imported.
     sys.setrecursionlimit(max(depth, sys.getrecursionlimit()))
     sys.set_int_max_str_digits(digits)
-    payload, functions, expected, needed, settings = pickle.load(stream)
+    step, expected, needed, settings = pickle.load(stream)
+    functions = step.calls
     for setting in settings:
         setting.repeat()
     for (module, name), value in needed.items():  # A module that was sent whole may not exist here.
@@ -92,7 +89,7 @@ def _unpack(stream: io.BytesIO) -> Any:
     found = walk(functions, {}).parts if expected else {}
     if differing := [label for label, value in expected.items() if found.get(label) != value]:
         raise ImportError(f"{differing[0]} differs from what importing its module gives")
-    return payload
+    return step
 
 
 class _Imported(str):
@@ -140,7 +137,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             make = functools.partial(ForwardRef, module=value.__forward_module__)
             return make, (value.__forward_arg__,)
         if type(value) in _LOCKS:  # As after a fork, each process has a lock of its own.
-            return _new_lock, (type(value).__name__,)
+            return _LOCKS[type(value)], ()
         if value is dataclasses.MISSING:  # A copy of it would be taken for a field's default.
             return pkgutil.resolve_name, ("dataclasses:MISSING",)
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need.
@@ -196,10 +193,6 @@ def _under_its_name(code: Any) -> Any:
 
 def _undecorated(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name).calls[0]
-
-
-def _new_lock(name: str) -> Any:
-    return next(make for kind, make in _LOCKS.items() if kind.__name__ == name)()
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from prefect_chunks.engine.fingerprint.project import Project, distribution_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import VARIES, Walker
+from prefect_chunks.engine.steps.definition import innermost
 from prefect_chunks.storage.checksums import digest
 
 
@@ -87,7 +88,7 @@ def walk(
     code: Walker | None = None,
 ) -> Walker:
     """Hash the functions and the arguments as they are now."""
-    targets = [_innermost(function) for function in functions]
+    targets = [inspect.unwrap(innermost(function)) for function in functions]
     project = code.project if code else Project(str(getattr(t, "__module__", "")) for t in targets)
     found = Walker(project, state)
     found.roots = {own.co_name.replace("<lambda>", "") for own in _codes(functions) if own}
@@ -132,14 +133,9 @@ def _source(code: Any) -> str:
         return ""
 
 
-def _innermost(function: Any) -> Any:
-    is_partial = isinstance(function, functools.partial)
-    return _innermost(function.func) if is_partial else inspect.unwrap(function)
-
-
 def _codes(functions: Sequence[Any]) -> tuple[Any, ...]:
     """The code that each function runs for a row."""
-    targets = map(_innermost, functions)
+    targets = map(inspect.unwrap, map(innermost, functions))
     calls = (
         t if inspect.isroutine(t) else inspect.getattr_static(t, "__call__", t) for t in targets
     )

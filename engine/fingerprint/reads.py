@@ -71,11 +71,8 @@ class Recorder:
     @contextmanager
     def listening(self) -> Iterator[set[str]]:
         """Hear what this thread or task reads, in one call or in several in turn."""
-        token = events.current_call.set((self, seen := set[str]()))
-        try:
+        with events.current_call.set((self, seen := set[str]())):
             yield seen
-        finally:
-            events.current_call.reset(token)
 
     def start(self, values: Any) -> tuple[list[Any], Reads]:
         """Call this before a call, with its row or batch as stored."""

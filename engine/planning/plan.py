@@ -86,12 +86,6 @@ class Plan:
                     if f"-{record.run}-" in saved.name:
                         record.reads = saved.section.reads | record.reads
 
-    def reads_now(self, step: Identity) -> dict[str, str]:
-        """The present state of all that any stored result of the step's code has read."""
-        stored = self.store.everything(step.fingerprint)
-        names = {name for saved in stored for name in step.counted(saved.section.reads)}
-        return {name: step.digest_of(name) for name in sorted(names)}
-
     @property
     def needs_upgrade(self) -> bool:
         """Whether the latest calls are in format 1, and the user has not said what to do with them."""

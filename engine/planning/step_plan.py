@@ -95,7 +95,7 @@ def find_stored(
     unusable = set(_unusable(list(stored.values()), identity, store, withheld))
     plan = StepPlan(identity, chunks, indices, keys)
     plan.stored = {number: saved for number, saved in stored.items() if id(saved) not in unusable}
-    plan.reads = _reads_of(current, identity)
+    plan.reads = reads_of(current, identity)
     return plan
 
 
@@ -111,7 +111,7 @@ def _is_current(saved: StoredChunk, identity: Identity) -> bool:
     return not identity.changed(identity.counted(saved.section.reads))
 
 
-def _reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, str]:
+def reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, str]:
     names = {name for saved in chunks for name in identity.counted(saved.section.reads)}
     # Tables are hashed only here, since a worker that did so would hold up the others' writes.
     names |= set() if identity.pinned else identity.digests.scope.tables()
@@ -171,7 +171,7 @@ def look_up(
             found = store.everything(acceptance.fingerprint)
             covered = [saved for saved in found if acceptance.covers(saved.section, identity)]
             candidates.setdefault(keying, []).extend(s for s in covered if id(s) not in whole)
-    plan.reads = _reads_of([*own, *(s for some in candidates.values() for s in some)], identity)
+    plan.reads = reads_of([*own, *(s for some in candidates.values() for s in some)], identity)
 
     wanted = {n: np.ones(call_count(plan.chunks[n], identity.keying), bool) for n in plan.todo}
     for keying in sorted(candidates, key=lambda k: not any(map(store.is_published, candidates[k]))):

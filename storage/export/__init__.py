@@ -16,7 +16,7 @@ from prefect_chunks.storage.columns.notes import MARK
 from prefect_chunks.storage.columns.tables import conform
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.export.receipts import Receipt, Receipts
-from prefect_chunks.storage.export.writers import WRITERS, Tally
+from prefect_chunks.storage.export.writers import WRITERS
 from prefect_chunks.storage.folder import Folder, Stat, Url, open_folder, open_parent
 from prefect_chunks.storage.local import final_name
 from prefect_chunks.storage.splits import USUAL
@@ -86,7 +86,7 @@ def export(
                 own, _shares(tables, part.total("rows"), len(own)), strict=False
             ):
                 content = receipts.recording(
-                    files[name], _content(format, schema, share, files[name])
+                    files[name], WRITERS[format](schema, share, files[name])
                 )
                 place.write(_draft(name) if sharded else name, content)
         if sharded:
@@ -179,14 +179,6 @@ def _shares(tables: Iterable[pa.Table], rows: int, count: int) -> Iterator[Itera
         yield ()
     for _, group in groupby(numbered(), lambda pair: pair[0]):
         yield (table for _, table in group)
-
-
-def _content(
-    format: str, schema: pa.Schema, tables: Iterable[pa.Table], receipt: Receipt
-) -> Iterator[Any]:
-    tally = Tally()
-    yield from WRITERS[format](schema, tables, tally)
-    receipt.marked = tally.marked
 
 
 def _draft(name: str) -> str:

@@ -5,7 +5,6 @@ import io
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -27,6 +26,7 @@ from prefect_chunks.storage.columns.notes import (
 from prefect_chunks.storage.columns.schemas import family, is_list
 from prefect_chunks.storage.columns.tables import conform, to_python
 from prefect_chunks.storage.errors import InexactError
+from prefect_chunks.storage.export.receipts import Receipt
 
 _ROW_GROUP_BYTES = 32 << 20
 _TEXT_BYTES = 1 << 20
@@ -35,35 +35,12 @@ _FORMULA = r"^([\s\p{Z}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}]|[\t\r\n])"
 _encoder = msgspec.json.Encoder(decimal_format="number", enc_hook=lambda value: value.isoformat())
 
 
-@dataclass
-class Tally:
-    marked: int = 0
-
-
 def _slices(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
     for table in tables:
         step = max(1, size * len(table) // max(1, table.nbytes, 8 * len(table)))
         yield from (
             table.slice(at, min(step, len(table) - at)) for at in range(0, len(table), step)
         )
-
-
-class _Sink(io.RawIOBase):
-    """Holds what was written until it is taken."""
-
-    def __init__(self) -> None:
-        self._buffers: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._buffers.append(bytes(data))
-        return len(data)
-
-    def take(self) -> list[bytes]:
-        taken, self._buffers = self._buffers, []
-        return taken
 
 
 def _for_parquet(kind: pa.DataType) -> pa.DataType:
@@ -75,12 +52,12 @@ def _for_parquet(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def parquet(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator[Any]:
+def parquet(schema: pa.Schema, tables: Iterable[pa.Table], receipt: Receipt) -> Iterator[Any]:
     fields = [
         noted(f.name, _for_parquet(f.type), notes_of(f) & {(NARROWED, "")}, feature_of(f))
         for f in schema
     ]
-    schema, sink = for_datasets(pa.schema(fields)), _Sink()
+    schema, sink = for_datasets(pa.schema(fields)), io.BytesIO()
     with pq.ParquetWriter(sink, schema, write_page_checksum=True, write_page_index=True) as writer:
         group, size = [], 0
         for table in _slices(tables, _ROW_GROUP_BYTES // 2):
@@ -88,10 +65,11 @@ def parquet(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iter
             if (size := size + table.nbytes) >= _ROW_GROUP_BYTES // 2:
                 writer.write_table(pa.concat_tables(group))
                 group, size = [], 0
-                yield from sink.take()
+                yield sink.getvalue()
+                sink.truncate(sink.seek(0))
         if group:
             writer.write_table(pa.concat_tables(group))
-    yield from sink.take()
+    yield sink.getvalue()
 
 
 def _is_finite(array: Any) -> bool:
@@ -120,7 +98,7 @@ def _values(name: str, column: Any, notes: Notes | None = None) -> list[Any]:
         ) from None
 
 
-def jsonl(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator[Any]:
+def jsonl(schema: pa.Schema, tables: Iterable[pa.Table], receipt: Receipt) -> Iterator[Any]:
     for table in _slices(tables, _TEXT_BYTES):
         for name, column in zip(schema.names, table.columns, strict=True):
             if not all(map(_is_finite, column.chunks)):
@@ -145,11 +123,11 @@ def _flattened(table: pa.Table) -> Iterator[tuple[str, Any]]:
         yield from leaves(name, column)
 
 
-def _marked(texts: Any, tally: Tally, exempt: Any = False) -> Any:
+def _marked(texts: Any, receipt: Receipt, exempt: Any = False) -> Any:
     """An apostrophe before each text that a spreadsheet would run."""
     texts = texts.cast(pa.large_string())
     risky = pc.and_not(pc.match_substring_regex(texts, _FORMULA), exempt)
-    tally.marked += (count := pc.sum(risky, min_count=0).as_py())
+    receipt.marked += (count := pc.sum(risky, min_count=0).as_py())
     return pc.if_else(risky, pc.utf8_replace_slice(texts, 0, 0, "'"), texts) if count else texts
 
 
@@ -161,14 +139,14 @@ def _text(value: Any) -> str | None:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _cells(name: str, column: Any, tally: Tally) -> Any:
+def _cells(name: str, column: Any, receipt: Receipt) -> Any:
     if family(column.type) in ("integer", "floating", "decimal", "bool", "null"):
         return column
     if family(column.type) == "text":
-        return _marked(column, tally)
+        return _marked(column, receipt)
     values = _values(name, column, set())
     numbers = pa.array([isinstance(value, int | float) for value in values], pa.bool_())
-    return _marked(pa.array(map(_text, values), pa.large_string()), tally, numbers)
+    return _marked(pa.array(map(_text, values), pa.large_string()), receipt, numbers)
 
 
 def _csv_lines(columns: list[Any]) -> Any:
@@ -180,7 +158,7 @@ def _csv_lines(columns: list[Any]) -> Any:
     return sink.getvalue()
 
 
-def csv(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator[Any]:
+def csv(schema: pa.Schema, tables: Iterable[pa.Table], receipt: Receipt) -> Iterator[Any]:
     names = [name for name, _ in _flattened(pa.Table.from_batches([], schema))]
     for name, count in Counter(names).items():
         if count > 1:
@@ -190,10 +168,10 @@ def csv(schema: pa.Schema, tables: Iterable[pa.Table], tally: Tally) -> Iterator
             )
     yield codecs.BOM_UTF8  # Excel reads other files in the system's own encoding.
     if names:
-        yield _csv_lines([_marked(pa.array([name]), tally) for name in names])
+        yield _csv_lines([_marked(pa.array([name]), receipt) for name in names])
         for table in _slices(tables, _TEXT_BYTES):
-            yield _csv_lines([_cells(name, column, tally) for name, column in _flattened(table)])
+            yield _csv_lines([_cells(name, column, receipt) for name, column in _flattened(table)])
 
 
-Writer = Callable[[pa.Schema, Iterable[pa.Table], Tally], Iterator[Any]]
+Writer = Callable[[pa.Schema, Iterable[pa.Table], Receipt], Iterator[Any]]
 WRITERS: dict[str, Writer] = {"parquet": parquet, "jsonl": jsonl, "csv": csv}
