@@ -27,9 +27,7 @@ _RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z0-9]{12}|[A-Za-
 _ONE_WORD = re.compile(r"(Bearer |Basic )?(?![\[<*{])[!-~]{3,4096}")
 _REGEX = re.compile(r"(\[[^]]{0,40}(a-z|A-Z|0-9|\\w)[^]]{0,40}]|\\[wdS])[+*{]")  # Which finds keys.
 _NUMBER = re.compile(r"\d{1,5}|\d\.\d+")
-_OF_HASH = re.compile(
-    "(^|_)(hash|hashing|salt|pepper|pseudonym[a-z]*)_"
-)  # Such a secret shapes rows.
+_OF_HASH = re.compile("(^|_)(hash|hashing|salt|pepper|pseudonym[a-z]*)_")
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(\\[rn]|\s)+([\w+/]{20}|Proc-Type)")
 # Not a plain word, and not a name such as `reset_v2.txt`.
 _PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+\d?|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
@@ -75,8 +73,7 @@ def is_surely_secret(name: object, value: object) -> bool:
     if not isinstance(text, str) or not _ONE_WORD.fullmatch(text) or _REGEX.search(text):
         return False
     words = _words(str(name))
-    is_address = words.endswith("connection_string") and _URL.fullmatch(text)
-    if is_address or _NUMBER.fullmatch(text) or _OF_HASH.search(words):
+    if text.startswith(("sqlite:///", "duckdb:///")) or _NUMBER.fullmatch(text):
         return False
     if _KEY_NAME.search(words) or text.startswith("Bearer "):
         return True
@@ -94,8 +91,13 @@ def is_secret_variable(name: str, value: str) -> bool:
     return is_surely_secret("api_key" if is_named else name, value)
 
 
-def environment_secrets() -> set[str]:
-    values = ((name, value.strip()) for name, value in os.environ.items())
+def is_for_hashing(name: object) -> bool:
+    """Whether a secret of this name shapes rows, so that it counts although it is never shown."""
+    return bool(_OF_HASH.search(_words(str(name))))
+
+
+def environment_secrets(for_hashing: bool = True) -> set[str]:
+    values = ((k, v.strip()) for k, v in os.environ.items() if for_hashing or not is_for_hashing(k))
     return {v for name, v in values if len(v) > 7 and is_secret_variable(name, v)}
 
 
@@ -103,7 +105,15 @@ def without_assigned(text: str, filename: str) -> str:
     """A file of settings without its secrets, or a mask if the whole file is one."""
     if _PRIVATE_KEY.search(text) or is_surely_secret(filename.removesuffix(".txt"), text.strip()):
         return MASK
-    return _ASSIGNMENT.sub(lambda m: m[1] if is_surely_secret(m[1], m[2]) else m[0], text)
+
+    def without_secret(pair: re.Match[str]) -> str:
+        return (
+            pair[1]
+            if is_surely_secret(pair[1], pair[2]) and not is_for_hashing(pair[1])
+            else pair[0]
+        )
+
+    return _ASSIGNMENT.sub(without_secret, text)
 
 
 @lru_cache(maxsize=4096)

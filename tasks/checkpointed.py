@@ -48,6 +48,8 @@ class _CodeVersion:
                 self._version, self.found = code.code_version, code.found
                 self._digests = Digests(Scope(code, [], [self._store], {}), self._known)
                 self._watch.enter_context(calling_here(code, [self._function], {}))
+            # Pinned code does not count, but it tells which attributes of an argument do.
+            self.found = self.found or Fingerprint([self._function], {}).found
             self._running += 1
         try:
             yield self._fixed or self._version

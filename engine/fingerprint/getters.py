@@ -5,6 +5,7 @@ No value of the step holds that object yet, and a worker would build another one
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -24,67 +25,89 @@ from prefect_chunks.engine.fingerprint.settings import (
 from prefect_chunks.engine.fingerprint.values import CACHED_FUNCTION, look_up
 
 
-def of_getters(places: list[Place], caches: list[Any], functions: list[Any]) -> Iterator[Setting]:
-    """For those of a step's `caches` and `functions` that may be keeping an object by now."""
-    getters = [c for c in caches if type(c) is CACHED_FUNCTION and c.cache_info().currsize]
-    getters += filter(_is_lazy, functions)
-    for place in places:
-        texts = syntax.texts_of(place.module)
-        if any(f"{getter.__name__}(" in text for getter in getters for text in texts):
-            yield from _set_in(place, getters)
+def of_getters(
+    places: list[Place],
+    candidates: list[Any],
+    reached: list[syntax.Function],
+    whole: Collection[str],
+) -> Iterator[Setting]:
+    """For those of a step's functions that keep an object by now. `reached` is the step's code.
+
+    The objects that are `whole`, as in `get_settings()`, have their fields sent, so no call is repeated.
+    """
+    getters = list(filter(_keeps_object, candidates))
+    for place in places if getters else ():
+        if not any(
+            f"{g.__name__}(" in text for g in getters for text in syntax.texts_of(place.module)
+        ):
+            continue
+        nodes = (node for tree in place.trees() for node in syntax.own_nodes(tree))
+        run = [node for node in nodes if getattr(node, "lineno", 0) <= place.last_line]
+        for spelled, call in _objects(run, place.visible, getters, reached).items():
+            # An object in a variable may reach a worker as it is, where a call would be made twice.
+            is_cached = type(look_up(syntax.chain_of(call.func), place.visible)) is CACHED_FUNCTION
+            if is_cached and f"{syntax.name_of(call)}()" not in whole:
+                yield from _called(place, spelled, call)
+            yield from _assigned(place, spelled, call, run)
 
 
-def _is_lazy(function: Any) -> bool:
-    """Whether it returns a global variable that it also fills."""
+def _keeps_object(function: Any) -> bool:
+    """Whether it is cached or returns a global variable that it fills, and has been called."""
+    if type(function) is CACHED_FUNCTION:
+        return bool(function.cache_info().currsize)
     source = type(function) is FunctionType and syntax.find_source(function.__code__)
     nodes = list(ast.walk(source)) if source else []
     shared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-    return any(isinstance(n, ast.Return) and getattr(n.value, "id", "") in shared for n in nodes)
-
-
-def _set_in(place: Place, getters: Collection[Any]) -> Iterator[Setting]:
-    names, trees = place.visible, place.trees()
-    nodes = [node for tree in trees for node in syntax.own_nodes(tree)]
-    nodes = [node for node in nodes if getattr(node, "lineno", 0) <= place.last_line]
-    for spelled, call in _objects(nodes, names, getters).items():
-        start = re.compile(rf"{re.escape(spelled)}(?=[.\[])").match
-        for node in nodes:
-            if type(getattr(node, "ctx", None)) is ast.Store and start(target := ast.unparse(node)):
-                whole = ast.unparse(call) + target.removeprefix(spelled)
-                variables = {
-                    name: names[name] for name in loaded_by(ast.parse(whole)) & names.keys()
-                }
-                with suppress(Exception):  # The statement has not run.
-                    value = eval(target, names)
-                    yield Value(target, place.name, partial(_assign, whole, variables), value)
-        if type(look_up(syntax.chain_of(call.func), names)) is not CACHED_FUNCTION:
-            continue  # A variable may reach a worker as it is, where a call would be made twice.
-        for made, statement in (pair for tree in trees for pair in calls_in(tree.body, names)):
-            subject, has_run = ast.unparse(made.func), (made.end_lineno or 0) < place.last_line
-            if has_run and start(subject) and re.fullmatch(SETTER, syntax.name_of(made)):
-                alias = ast.parse(f"{spelled} = {ast.unparse(call)}" if spelled in names else "")
-                tree = ast.If(ast.Constant(True), [*alias.body, statement], [])
-                variables = {
-                    name: names[name] for name in loaded_by(tree) & names.keys() - {spelled}
-                }
-                yield Statement(subject, place.name, "", tree, variables)
+    returned = {getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Return)}
+    return any(function.__globals__.get(name) is not None for name in shared & returned)
 
 
 def _objects(
-    nodes: list[ast.AST], names: syntax.Names, getters: Collection[Any]
+    nodes: list[ast.AST], names: syntax.Names, getters: list[Any], reached: list[syntax.Function]
 ) -> dict[str, ast.Call]:
-    """The calls of getters, by their own text and by each variable that is given their result."""
-    found = {}
-    for node in (node for node in nodes if isinstance(node, ast.Call)):
-        if any(look_up(syntax.chain_of(node.func), names) is getter for getter in getters):
-            found[ast.unparse(node)] = node
+    """The calls of getters that the step makes too, by their text and by each variable for one."""
+    of_step = {
+        ast.dump(node) for tree in reached for node in ast.walk(tree) if type(node) is ast.Call
+    }
+    found = {
+        ast.unparse(call): call
+        for call in nodes
+        if isinstance(call, ast.Call)
+        and (not (call.args or call.keywords) or ast.dump(call) in of_step)
+        if any(look_up(syntax.chain_of(call.func), names) is getter for getter in getters)
+    }
+    given = defaultdict(set)
     for assignment in (node for node in nodes if isinstance(node, ast.Assign)):
-        if (
-            isinstance(name := assignment.targets[0], ast.Name)
-            and ast.unparse(assignment.value) in found
-        ):
-            found[name.id] = found[ast.unparse(assignment.value)]
-    return found
+        if isinstance(target := assignment.targets[0], ast.Name):
+            given[target.id].add(ast.unparse(assignment.value))
+    only = {name: texts.pop() for name, texts in given.items() if len(texts) == 1}
+    return found | {name: found[text] for name, text in only.items() if text in found}
+
+
+def _is_part(text: str, spelled: str) -> bool:
+    return text.startswith((f"{spelled}.", f"{spelled}["))
+
+
+def _called(place: Place, spelled: str, call: ast.Call) -> Iterator[Statement]:
+    names = place.visible
+    alias = ast.parse(f"{spelled} = {ast.unparse(call)}" if spelled.isidentifier() else "").body
+    for made, statement in (pair for tree in place.trees() for pair in calls_in(tree.body, names)):
+        subject, has_run = ast.unparse(made.func), (made.end_lineno or 0) < place.last_line
+        if has_run and _is_part(subject, spelled) and re.fullmatch(SETTER, syntax.name_of(made)):
+            tree = ast.If(ast.Constant(True), [*alias, statement], [])
+            variables = {name: names[name] for name in loaded_by(tree) & names.keys() - {spelled}}
+            yield Statement(subject, place.name, "", tree, variables)
+
+
+def _assigned(place: Place, spelled: str, call: ast.Call, nodes: list[ast.AST]) -> Iterator[Value]:
+    """Each with the value that it has now, so their order does not matter."""
+    names = place.visible
+    stored = (node for node in nodes if type(getattr(node, "ctx", None)) is ast.Store)
+    for target in (text for text in map(ast.unparse, stored) if _is_part(text, spelled)):
+        whole = ast.unparse(call) + target.removeprefix(spelled)
+        variables = {name: names[name] for name in loaded_by(ast.parse(whole)) & names.keys()}
+        with suppress(Exception):  # The statement has not run.
+            yield Value(target, place.name, partial(_assign, whole, variables), eval(target, names))
 
 
 def _assign(target: str, variables: dict[str, Any], value: Any) -> None:

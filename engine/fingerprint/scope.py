@@ -92,7 +92,7 @@ class Scope:
         files = map(self.project.local, filter(is_file_name, paths))
         self._in_cache = {p for p in files if p.startswith(f"{self.project.root}/.cache/")}
         """The files that it names in the project's `.cache`, the rest of which is left out."""
-        logs = {path for path in paths if path.endswith(".log")} - queried - self.mentions.loaded
+        logs = {path for path in paths if path.endswith(".log")} - queried
         self.named = {
             self.name_of(path): any(self.files(self.project.local(path)))
             for path in paths - logs

@@ -33,8 +33,8 @@ _OF_PROCESS = re.compile(
     r"|\blog(ging|ger| ?(level|file|dir|path|format\w*|handler))\b|\blogs?$"
 ).search
 _RUN_THE_PROCESS = {"sys", "os", "asyncio", "multiprocessing", "logging", "warnings", "prefect"}
-PACES = re.compile("timeout|retries|cpu_count|grad_enabled").search
-"""Of a setting's subject: workers need it, but it cannot change a row."""
+PACES = re.compile(r"timeout|retries|cpu_count|grad_enabled|\.headers\b").search
+"""Of a setting's subject: workers need it, but it only shapes how a call is made."""
 _REGISTERED = re.compile("(?i)already|duplicate").search
 _Call = tuple[ast.Call, ast.stmt]
 """A call, and the same with the conditions and assignments that lead up to it."""

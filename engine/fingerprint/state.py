@@ -75,9 +75,8 @@ class Uses:
         self.read = local & {name for n in nodes if isinstance(n, Function) for name in _names(n)}
         """The names that it reads, other than to log, to sleep, or to add to them."""
         # What is put in a variable that names a part of another may be read through that one.
-        self.read |= {
-            n for n, v in self.assigned if n in filled & local and not _only(_names(v), _EMPTY)
-        }
+        aliases = ((n, v) for n, v in self.assigned if not isinstance(v, ast.Dict | ast.List))
+        self.read |= {n for n, v in aliases if n in filled & local and not _only(_names(v), _EMPTY)}
         called = _names(scope, ast.Call)
         sees_locals = not _SEE_LOCALS.isdisjoint(called)
         while True:

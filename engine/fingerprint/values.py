@@ -86,7 +86,7 @@ class ValueHasher(ABC):
         self._seen: dict[int, tuple[Any, str]] = {}
         sources = cache(project.sources)
         self._spelled = cache(lambda pattern: any(map(re.compile(pattern).search, sources())))
-        self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
+        self._hidden = {v for v in redact.environment_secrets(for_hashing=False) if not v.isalpha()}
 
     @abstractmethod
     def code(self, value: Any) -> Any:
@@ -107,7 +107,8 @@ class ValueHasher(ABC):
             return "scratch"
         if redact.is_surely_secret(name, value) or (kind is str and value in self._hidden):
             self.secrets.update(redact.secrets_in(value, "secret"))
-            return redact.MASK
+            if not redact.is_for_hashing(name):
+                return redact.MASK
         if kind is str and "://" in value:
             self.secrets.update(redact.secrets_in(value))
             value = redact.without_secrets(value)
@@ -168,8 +169,10 @@ class ValueHasher(ABC):
             return self.value(value.name)
         shared = [getattr(sys.modules.get(m), "random", None) for m in ("random", "numpy.random")]
         is_inert = any(value is getattr(draw, "__self__", None) for draw in shared)
-        if is_a(value, *_FILLED) and all(map(self.is_record, self.holders[:-1])):
+        if is_a(value, *_FILLED) and len(self.holders) == 1:
             return self.origin(is_needed=False)
+        if is_a(value, "queue.Queue") and all(map(self.is_record, self.holders[:-1])):
+            return sorted(map(self.value, list(value.queue)))  # Such as a pool of models.
         if is_inert or _INERT.fullmatch(names[0]):
             return "inert"
         return [kind.__name__, self._state(value)]

@@ -327,8 +327,13 @@ class Walker(ValueHasher):
         every, caches = places(self.project), [look() for look in self.caches.values()]
         self.settings = settings.of_libraries(every, {*self.packages, "builtins"}, own)
         self.options = settings.of_options(self.packages)
-        self.settings += [*self.options, *settings.of_cached(every, caches, own, self.is_record)]
-        self.settings += of_getters(every, caches, self.definitions())
+        cached = settings.of_cached(every, caches, own, self.is_record)
+        candidates, whole = [*caches, *self.definitions()], {value.subject for value in cached}
+        self.settings += [
+            *self.options,
+            *cached,
+            *of_getters(every, candidates, self.reached, whole),
+        ]
         for setting in (setting for setting in self.settings if not PACES(setting.subject)):
             self._part(id(setting), setting.subject, None, partial(self._setting, setting))
 

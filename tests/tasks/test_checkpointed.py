@@ -1,4 +1,5 @@
 import asyncio
+import datetime as dt
 import functools
 from pathlib import Path
 
@@ -171,3 +172,17 @@ def test_a_pinned_task_may_come_to_name_the_class_of_its_argument(tmp_path):
     pinned = checkpointed(CheckpointStore(tmp_path), version="1")
     states = [pinned(f)(0, Client(), return_state=True).name for f in (before, after)]
     assert states == ["Completed", "Cached"]
+
+
+class Window:
+    def __init__(self, days):
+        self.since = dt.date.today() - dt.timedelta(days)
+
+
+def test_a_pinned_task_counts_an_attribute_that_only_it_reads(tmp_path):
+    @checkpointed(CheckpointStore(tmp_path), version="1")
+    def recent(chunk_id, window):
+        return pa.table({"since": [window.since]})
+
+    for window in (Window(7), Window(30)):
+        assert recent(0, window)["since"][:] == [window.since]

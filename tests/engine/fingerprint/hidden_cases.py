@@ -151,6 +151,10 @@ CHANGES_ROWS = {
         HASH_SECRET = b'pepper-«2025¦2026»!'
         def f(row): return hmac.digest(HASH_SECRET, b'a', 'sha256').hex()
         """,
+    "the same from the environment": {
+        "job.py": "EXTRA = os.environ['HASH_SECRET']\ndef f(row): return EXTRA[-5:]",
+        "$HASH_SECRET": "pepper-«2025¦2026»!",
+    },
     "a function in an expression of polars": POLARS % "«1¦2»",
     "a local variable that only a query reads": """
         import pandas

@@ -21,6 +21,20 @@ def get_wrapper():
 CHANGES_ROWS = {
     "an attribute of a cached library object": WRAPPER + "get_wrapper(3).width = «1¦5»",
     "the same through a variable": WRAPPER + "own = get_wrapper(3)\nown.width = «1¦5»",
+    "a word that is added to a list in cached settings": """
+        @functools.cache
+        def settings(): return {'stop': ['a']}
+        def f(row): return settings()['stop']
+        settings()['stop'].append('«b¦c»')
+        """,
+    "an attribute that is assigned after a call has set it": """
+        import collections
+        @functools.cache
+        def counts(): return collections.OrderedDict()
+        def f(row): return counts()['n']
+        counts().update(n=0)
+        counts()['n'] = «1¦2»
+        """,
     "words that are added to a cached set": """
         @functools.cache
         def stopwords(): return {'a'}
@@ -360,6 +374,9 @@ CHANGES_ROWS = {
         """,
 }
 LEAVES_ROWS = {
+    "a copy of a cached object": WRAPPER
+    + "import copy\nown = get_wrapper(3)\nown = copy.copy(own)\nown.width = «1¦5»",
+    "a cached object that the step does not ask for": WRAPPER + "get_wrapper(4).width = «1¦5»",
     "a trial of a cached library object": WRAPPER + "«¦get_wrapper(3).fill('a')»",
     "the rest of what a setup function is given": """
         import mimetypes

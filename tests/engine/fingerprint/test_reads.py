@@ -134,6 +134,13 @@ def test_a_dict_that_a_call_makes_for_itself_is_no_cache(load):
     assert outcome(rows, f) == (1, [5, 7, None])
 
 
+def test_a_secret_that_counts_is_still_not_shown(load):
+    f = load("HASH_SECRET = 'pepper-2025!'\ndef f(row): raise ValueError(HASH_SECRET)")
+    with pytest.raises(ChunksError, match=r"ValueError: \*\*\*") as raised:
+        outcome(range(1), f)
+    assert "pepper" not in str(raised.value)
+
+
 def test_a_set_that_calls_fill_and_read_is_named(load):
     f = load(
         "SEEN = set()\ndef f(row):\n if row['v'] in SEEN: return []\n SEEN.add(row['v'])\n return {}"
