@@ -17,9 +17,8 @@ from prefect_chunks.storage.errors import UsageError
 def require_same_when_imported(transform: Any, name: str) -> None:
     """Raise if the script has set something that importing `name` would not, as under its guard."""
     there = _imported_parts(name, here := _parts(transform))
-    if differing := [
-        label for label in here | there if there and here.get(label) != there.get(label)
-    ]:
+    differing = [label for label in here | there if here.get(label) != there.get(label)]
+    if there and differing:
         again = _imported_parts(name, here)  # A value may differ in every process.
         if steady := [label for label in differing if again.get(label) == there.get(label)]:
             raise UsageError(

@@ -107,11 +107,8 @@ def without_assigned(text: str, filename: str) -> str:
         return MASK
 
     def without_secret(pair: re.Match[str]) -> str:
-        return (
-            pair[1]
-            if is_surely_secret(pair[1], pair[2]) and not is_for_hashing(pair[1])
-            else pair[0]
-        )
+        is_left_out = is_surely_secret(pair[1], pair[2]) and not is_for_hashing(pair[1])
+        return pair[1] if is_left_out else pair[0]
 
     return _ASSIGNMENT.sub(without_secret, text)
 

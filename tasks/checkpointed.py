@@ -71,9 +71,8 @@ class _CodeVersion:
             yield reads
             return
         digests = Digests(scope := Scope(call, [], [self._store], {}), self._known)
-        scope.texts = (
-            self._digests.scope.texts
-        )  # So that a file which an argument names is its own.
+        # Only the code's, so that a file which an argument names binds only this call.
+        scope.texts = self._digests.scope.texts
         recorder, shared = Recorder(digests), self._shared_reads[self._version]
         reads |= {name: digests.of(name) for name in shared.copy()}
         started = recorder.start(arguments)

@@ -37,9 +37,8 @@ def of_getters(
     """
     getters = list(filter(_keeps_object, candidates))
     for place in places if getters else ():
-        if not any(
-            f"{g.__name__}(" in text for g in getters for text in syntax.texts_of(place.module)
-        ):
+        text = "".join(syntax.texts_of(place.module))
+        if not any(f"{getter.__name__}(" in text for getter in getters):
             continue
         nodes = (node for tree in place.trees() for node in syntax.own_nodes(tree))
         run = [node for node in nodes if getattr(node, "lineno", 0) <= place.last_line]

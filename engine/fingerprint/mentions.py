@@ -133,10 +133,9 @@ class Mentions:
             self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
-            examined = [_spell(getattr(call.func, "value", call), look_up)] * (
-                name_of(call) == "stat"
-            )
-            self.handed_on.update(() if called == "open" else map(anywhere, passed + examined))
+            self.handed_on.update(() if called == "open" else map(anywhere, passed))
+            if name_of(call) == "stat":
+                self.handed_on.add(anywhere(_spell(getattr(call.func, "value", call), look_up)))
             self.loaded.update(passed if _LOADS(name_of(call)) else ())
             self.sources.update(anywhere(text) for text in passed if os.path.splitext(text)[1])
 

@@ -16,18 +16,10 @@ from prefect_chunks.engine.fingerprint.syntax import texts_of
 OURSELVES = __name__.partition(".")[0]
 _STANDARD = ("<frozen", "built-in", "frozen", sysconfig.get_path("stdlib") + os.sep)
 # Their objects and functions are given as steps, as a tokenizer is, which does not make them the project.
-_LIBRARIES = {"transformers", "tokenizers", "sentence_transformers", "tiktoken", "torch", "sklearn"}
-_LIBRARIES |= {
-    "spacy",
-    "nltk",
-    "numpy",
-    "pandas",
-    "polars",
-    "pyarrow",
-    "datasets",
-    "pydantic",
-    "jinja2",
-}
+_LIBRARIES = (
+    "datasets jinja2 nltk numpy pandas polars pyarrow pydantic sentence_transformers sklearn spacy "
+    "tiktoken tokenizers torch transformers"
+)
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
 _ROUNDABOUT = re.compile(r"/\.\.?(/|$)").search  # As `__file__` is after `python ./job.py`.
 _SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(git|cache|env)/")
@@ -36,7 +28,7 @@ _SYSTEM = re.compile(r"^/(proc|sys|dev|etc|run|usr(?!/src)|lib|bin)/|^~/\.|/\.(g
 class Project:
     def __init__(self, modules: Iterable[str]) -> None:
         """`modules` define the step's functions. Their packages count even if they came from an index."""
-        others = {OURSELVES, *_LIBRARIES, *sys.stdlib_module_names}
+        others = {OURSELVES, *_LIBRARIES.split(), *sys.stdlib_module_names}
         names = [name for name in modules if name.partition(".")[0] not in others]
         roots = [*filter(None, map(_root, [*names, "__main__"]))] or [os.getcwd()]
         self.root, self.script_root = roots[0], roots[-1]

@@ -55,6 +55,8 @@ class Recorder:
         """The reads that each value has named, which bind any later call with that value too."""
         self._cached: dict[str, set[str]] = {}
         """If a cache may hold such reads, those of each pattern, in which `*` stands for the value."""
+        self._unsorted: set[str] = set()
+        """Likewise the reads of the calls that are still running."""
         self._opened: set[str] = set()
         """Files opened for update or found missing: each is a read until it changes, then a write."""
         self._classes = set(self.scope.definitions)
@@ -92,13 +94,18 @@ class Recorder:
     def stop(self, started: tuple[list[Any], Reads], seen: set[str]) -> Reads | None:
         """Call this after it. Empties `seen`, and returns the reads that bind only this call."""
         cells, reads = started
-        if not (seen or reads or self._by_value):
+        if not (seen or reads or self._by_value or self._unsorted):
             return None
         values = set(map(str, _flat(cells))) - self.scope.texts - {""}
         stems = {os.path.splitext(value)[0] for value in values if is_file_name(value)}
         values |= {*stems, *map(os.path.basename, stems)} - {""}  # As for a picture's caption.
-        self._sort_out({seen.pop() for _ in range(len(seen))} - reads.keys(), values)
-        for name in {*reads}.union(*(self._by_value.get(value, ()) for value in values)):
+        own = {seen.pop() for _ in range(len(seen))}
+        self._sort_out(own - reads.keys(), values)
+        self._unsorted -= own
+        bound = {*reads}.union(*(self._by_value.get(value, ()) for value in values))
+        running = self._unsorted - self._whole - self.scope.named.keys()
+        bound |= {name for name in running if _naming(values, name)}
+        for name in bound or running:
             before, path = reads.get(name), self.scope.path_of(name)
             reads[name] = self._digest(name)
             if before not in (None, reads[name]):
@@ -108,9 +115,7 @@ class Recorder:
             elif reads[name] != ABSENT:
                 self._named -= {n for n, at in self.scope.folders.items() if fits(path, [at])}
         for pattern, names in self._cached.copy().items():
-            if names.isdisjoint(
-                reads
-            ):  # The call may have got one from the cache, by another value.
+            if names.isdisjoint(reads):  # The call may have got one by another value.
                 self._whole |= self._cached.pop(pattern, names)
         return reads or None
 
@@ -178,6 +183,8 @@ class Recorder:
                 guessed = self.scope.guessed if os.path.lexists(path) else ()
                 self._named -= {n for n in guessed if fits(path, [self.scope.path_of(n)])}
                 self._bind(name, seen)
+                if self.scope.has_keyed_cache and events.current_call.get():
+                    self._unsorted.add(name)
 
     def _may_be_read(self, path: str) -> bool:
         return not (os.path.lexists(path) or os.path.normpath(path) in self.scope.mentions.flags)
@@ -204,11 +211,8 @@ class Recorder:
                     self._follow(path)
 
     def _sort_out(self, names: set[str], values: set[str]) -> None:
-        """Give each read to the values that are a whole part of its path, or else to the step."""
-        paths = {name: f"/{name[5:]}/" for name in names}
-        naming = {
-            n: {v for v in values if f"/{v}/" in p or f"/{v}." in p} for n, p in paths.items()
-        }
+        """Give each read to the values that name it, or else to the step."""
+        naming = {name: _naming(values, name) for name in names}
         # Row 0 may only happen to be the first to load 0.txt, 1.txt and 2.txt.
         shared = {(os.path.dirname(name), name[-4:]) for name in names if not naming[name]}
         self._whole.update(name for name in names if (os.path.dirname(name), name[-4:]) in shared)
@@ -217,9 +221,8 @@ class Recorder:
             for value in naming[name]:
                 self._by_value.setdefault(value, set()).add(name)
             if self.scope.has_keyed_cache:
-                pattern = re.sub(
-                    rf"(?<=[:/])({'|'.join(map(re.escape, naming[name]))})(?=[./]|$)", "*", name
-                )
+                parts = "|".join(map(re.escape, naming[name]))
+                pattern = re.sub(rf"(?<=[:/])({parts})(?=[./]|$)", "*", name)
                 self._cached.setdefault(pattern, set()).add(name)
         for name in names & self._whole & self._opened if len(self._whole) > _MOST_MISSING else ():
             self._whole.discard(name)
@@ -272,6 +275,12 @@ class Recorder:
             if name in self._opened:
                 self._writes.add(self.scope.path_of(name))
         return self._first[name]
+
+
+def _naming(values: set[str], name: str) -> set[str]:
+    """The values that are a whole part of a read's path, with or without the extension."""
+    path = f"/{name[5:]}/"
+    return {value for value in values if f"/{value}/" in path or f"/{value}." in path}
 
 
 def _flat(cells: Iterable[Any]) -> Iterator[Any]:

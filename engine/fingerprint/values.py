@@ -181,7 +181,7 @@ class ValueHasher(ABC):
         """The `attributes` of the user's object, and the rest if the project sets or reads that."""
         found, held = attributes(value), getattr(value, "__dict__", {})
         for name in sorted(held.keys() - found.keys()):  # Of a cached property.
-            is_set = self._spelled(rf"(?<!self)\.{name}(\.\w+|\[.*\])* *=[^=]")
+            is_set = self._spelled(rf"(?<!self)\.{name}(\.\w+|\[[^]]*\])* *=[^=]")
             if is_set or name in _set_by_methods(value.__class__):
                 found[name] = held[name]
         if "pydantic.BaseModel" in lineage and self._spelled("exclude_unset|fields_set"):
@@ -201,10 +201,8 @@ class ValueHasher(ABC):
             return self.value([urls, {k: v for k, v in _settings(value).items() if is_plain(v)}])
         if is_a(value, "_contextvars.ContextVar"):
             return [self.value(value.get(None)), self.origin(is_needed=False)]
-        if is_a(value, "polars.Expr") and "python_udf" in str(
-            value
-        ):  # Its pickle has line numbers.
-            return self.origin(is_needed=True)
+        if is_a(value, "polars.Expr") and "python_udf" in str(value):
+            return self.origin(is_needed=True)  # Its pickle has line numbers.
         if is_a(value, "polars.LazyFrame"):  # Its pickle hides the files that it will read.
             return [self._reduced(value), self.origin(is_needed=False)]
         if _is_live(value):

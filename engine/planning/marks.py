@@ -45,9 +45,8 @@ def mark_steps(steps: Sequence[Identity], known: list[Marked]) -> None:
     for step, now in zip(steps, todays, strict=True):
         if old := earlier.get(step.position):
             now.mark = old.mark
-            now.trait = (
-                old.trait if now.group == _PINNED and old.version == now.version else now.trait
-            )
+            if now.group == _PINNED and old.version == now.version:
+                now.trait = old.trait
         else:  # A name is what tells pinned steps apart should this record be lost.
             marks = (now.name + "'" * n if now.group == _PINNED else n for n in count())
             now.mark = next(mark for mark in marks if (now.group, mark) not in taken)

@@ -122,6 +122,20 @@ def test_a_file_behind_a_cache_binds_the_rows_that_get_it_by_another_value(load,
     assert outcome(rows, f, workers=1) == (2, [2, 2])
 
 
+def test_a_file_behind_a_cache_binds_the_calls_that_end_before_the_one_that_opened_it(load):
+    f = load(
+        "import asyncio\n@functools.cache\n"
+        "def read(n): return int(open(f'tables/{n}.csv').read()[2:])\n"
+        "async def f(row):\n v = read(row['lang'][:2])\n await asyncio.sleep(row['wait'])\n"
+        " return {'v': v}"
+    )
+    rows = [{"lang": lang, "wait": 0.0} for lang in ("en", "en", "en-GB")]
+    rows[0]["wait"] = 0.3
+    for value in (1, 2):
+        table("en", value)
+        assert outcome(rows, f, workers=1, chunk_size=3) == (3, [value] * 3)
+
+
 def test_a_dict_that_a_call_makes_for_itself_is_no_cache(load):
     f = load(
         "def f(row):\n found = {}\n"
