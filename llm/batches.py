@@ -251,7 +251,8 @@ class Batches:
                 self._save(batch, answers)
                 answers = []
         self._save(batch, answers)
-        self._run.made(count if is_needed else 0, cost)  # Else it is for rows that have gone.
+        # One that is not needed is for rows that have gone, or a killed run has saved its replies.
+        self._run.made(count if is_needed else 0, cost)
         self._ended(batch, state, left, is_needed)
         self._forget(batch)
         request.provider.discard(batch)

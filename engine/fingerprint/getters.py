@@ -19,6 +19,7 @@ from prefect_chunks.engine.fingerprint.settings import (
     Setting,
     Statement,
     Value,
+    assign_to,
     calls_in,
     loaded_by,
 )
@@ -40,8 +41,7 @@ def of_getters(
         text = "".join(syntax.texts_of(place.module))
         if not any(f"{getter.__name__}(" in text for getter in getters):
             continue
-        nodes = (node for tree in place.trees() for node in syntax.own_nodes(tree))
-        run = [node for node in nodes if getattr(node, "lineno", 0) <= place.last_line]
+        run = place.run_nodes()
         for spelled, call in _objects(run, place.visible, getters, reached).items():
             # An object in a variable may reach a worker as it is, where a call would be made twice.
             is_cached = type(look_up(syntax.chain_of(call.func), place.visible)) is CACHED_FUNCTION
@@ -105,9 +105,6 @@ def _assigned(place: Place, spelled: str, call: ast.Call, nodes: list[ast.AST]) 
     for target in (text for text in map(ast.unparse, stored) if _is_part(text, spelled)):
         whole = ast.unparse(call) + target.removeprefix(spelled)
         variables = {name: names[name] for name in loaded_by(ast.parse(whole)) & names.keys()}
+        assign = partial(assign_to, whole, "", variables)
         with suppress(Exception):  # The statement has not run.
-            yield Value(target, place.name, partial(_assign, whole, variables), eval(target, names))
-
-
-def _assign(target: str, variables: dict[str, Any], value: Any) -> None:
-    exec(f"{target} = _value", variables | {"_value": value})
+            yield Value(target, place.name, assign, eval(target, names))

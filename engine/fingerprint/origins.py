@@ -42,6 +42,11 @@ class Place(NamedTuple):
         source = self.frame and syntax.find_source(self.frame.f_code)
         return [source] if source else list(map(syntax.parse, syntax.texts_of(self.own)))
 
+    def run_nodes(self) -> list[ast.AST]:
+        """Its own nodes that may have run by now, in order, without the bodies of its functions."""
+        nodes = (node for tree in self.trees() for node in syntax.own_nodes(tree))
+        return [node for node in nodes if getattr(node, "lineno", 0) <= self.last_line]
+
 
 def places(project: Project) -> list[Place]:
     stack = (f for f, _ in traceback.walk_stack(None) if project.owns(f.f_globals.get("__name__")))
@@ -55,9 +60,7 @@ def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, di
     """What has set up each variable that holds one of these objects, and the names that it saw."""
     for value, place in itertools.product(holders, places(project)):
         for name in [name for name, held in list(place.own.items()) if held is value]:
-            nodes = (node for tree in place.trees() for node in syntax.own_nodes(tree))
-            run = [node for node in nodes if getattr(node, "lineno", 0) <= place.last_line]
-            if found := _setting_up(name, run):
+            if found := _setting_up(name, place.run_nodes()):
                 yield ast.Module(found, []), {k: v for k, v in place.visible.items() if k != name}
 
 

@@ -89,7 +89,8 @@ def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -
         targets = (node for node in nodes if type(getattr(node, "ctx", None)) is ast.Store)
         for target in filter(own.__contains__, map(ast.unparse, targets)):
             with suppress(Exception):  # It has not been assigned yet, and has no default.
-                assign, value = partial(_assign, own[target], target), eval(target, place.visible)
+                assign = partial(assign_to, target, own[target], {})
+                value = eval(target, place.visible)
                 found[place.name, target] = Value(target, place.name, assign, value)
         for (call, tree), names, imports in _calls_made(place, subjects):
             if imported := imports.get(subject := ast.unparse(call.func)):
@@ -100,8 +101,9 @@ def of_libraries(places: list[Place], packages: Collection[str], skipped: Any) -
     return list(found.values())
 
 
-def _assign(imported: str, target: str, value: Any) -> None:
-    exec(f"{imported}\n{target} = _value", {"_value": value})
+def assign_to(target: str, imported: str, variables: Names, value: Any) -> None:
+    """The names in `target` come from the statement `imported`, or from `variables`."""
+    exec(f"{imported}\n{target} = _value", {**variables, "_value": value})
 
 
 def of_options(packages: Collection[str]) -> list[Value]:

@@ -8,7 +8,6 @@ Appended rows cannot be computed again, so whatever would lose them is refused w
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,7 +63,7 @@ class Appended:
     present: Any = ()
     """The ids of today's source rows."""
 
-    @cached_property
+    @property
     def withheld(self) -> Any:
         """The ids of the results that wait for their own rows, so that no new row repeats a sample."""
         claims = np.concatenate([np.empty(0, CLAIM), *self.claims.values()])

@@ -183,6 +183,12 @@ class Plan:
         elif job.history.head and not options.force:
             shrinking.refuse_shrinking(job.folder, job.history.head, self.origins)
 
+    @cached_property
+    def _claims(self) -> dict[str, bytes]:
+        """Worked out once, since a run that waits for a batch writes at every look at it."""
+        assert self.appended
+        return self.appended.claims_to_keep(self.store, [step.fingerprint for step in self.steps])
+
     def write(self) -> None:
         """Store what the next run should know, as far as it has changed."""
         if self.generation != self._started_generation:
@@ -190,8 +196,7 @@ class Plan:
             self._started_generation = self.generation
         records: dict[str, Any] = {PLAN: self.source.cache, DIGESTS: dict(self.known)}
         if self.appended:
-            todays = [step.fingerprint for step in self.steps]
-            records[CLAIMS] = self.appended.claims_to_keep(self.store, todays)
+            records[CLAIMS] = self._claims
         for name, value in records.items():
             if value != self._written[name]:
                 self.job.folder.write(name, [to_checked_json(value)])

@@ -69,9 +69,9 @@ class Application:
         outputs: Returned = []
         for first, shape in returned:
             passed = {k: v for k, v in before.items() if shape.passes(k, ())}
-            current = (
-                copied(passed) if len(returned) > 1 else passed
-            ) | first  # Siblings share nothing.
+            if len(returned) > 1:  # Siblings share nothing.
+                passed = copied(passed)
+            current = passed | first
             undecoded = {name: decode for name, decode in decoders.items() if name not in first}
             for added, last in await self.to_row(current, index, undecoded, at + 1):
                 left = {k: v for k, v in first.items() if last.passes(k, ()) and k not in added}
