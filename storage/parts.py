@@ -29,7 +29,7 @@ from prefect_chunks.storage.folder import Folder, open_folder
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _TAIL = struct.Struct("<Q8s")
 _MAGIC = b"PFCHUNKS"
-_BATCH_ROWS = 10_000
+_BATCH_ROWS, _BATCH_BYTES = 10_000, 16 << 20  # Each batch is copied once as it is written.
 _WORTH_MAPPING = 1 << 16
 _schema = lru_cache(maxsize=256)(read_schema)
 
@@ -194,7 +194,8 @@ class Content:
 
 def serialized(table: pa.Table) -> Iterator[pa.Buffer]:
     """The table's batches, each of which is let go once it has been taken."""
-    batches = deque(batch for batch in table.to_batches(_BATCH_ROWS) if len(batch))
+    fitting = _BATCH_BYTES * table.num_rows // max(1, table.nbytes)
+    batches = deque(filter(len, table.to_batches(max(1, min(_BATCH_ROWS, fitting)))))
     return (batches.popleft().serialize() for _ in range(len(batches)))
 
 

@@ -100,7 +100,7 @@ class Dispatcher:
         decoders = media_decoders(block.rows.fields(block.keying.columns))
         attempt = self._on_batch if options.batched else self._on_row
         self._start(zip(calls), partial(attempt, decoders))
-        self._journal.collect(wait=False)
+        self._journal.collect()
 
     def flush(self, whole_batches: bool = False) -> None:
         """Start the waiting rows, with those of similar size together, so that models pad little."""

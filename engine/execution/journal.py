@@ -42,11 +42,13 @@ class Journal:
         self._folder = context.built.config.checkpoints
         self._prefix, self._failures = prefix, failures
         self._interval = _LOCAL_SECONDS if self._folder.is_local else _REMOTE_SECONDS
-        self._unsaved: list[Results] = []
+        self._collected: list[Results] = []
+        self._saved = 0
+        """How many of those are in files."""
         self._files: list[tuple[int, list[str], list[Results]]] = []
         self._saving_since: float | None = None
-        self._has_collected = False
-        self._lock = threading.RLock()
+        # Two locks, so that finished rows do not pile up as Python objects while a save is synced.
+        self._collecting, self._saving = threading.Lock(), threading.RLock()
         self._ended = threading.Event()
 
     def keep_saving(self, report_progress: Callable[[], None]) -> None:
@@ -56,7 +58,7 @@ class Journal:
             report_progress()
             if time.monotonic() >= due or self._shared.stop.is_set:
                 due = time.monotonic() + self._interval
-                with self._lock:
+                with self._saving:
                     if not self._ended.is_set():
                         self.save()
 
@@ -67,35 +69,32 @@ class Journal:
         """
         for call in calls:
             since = self._saving_since
-            is_overdue = since is not None and time.monotonic() - since > self._interval
-            if is_overdue or (not self._has_collected and (self.rows or self.tables)):
-                self._has_collected = True
+            if since is not None and time.monotonic() - since > self._interval:
+                with self._saving:
+                    pass
+            if not self._collected and (self.rows or self.tables):
                 self.collect()
             yield call
 
     def end(self) -> None:
         """Stop saving in the background."""
-        with self._lock:
+        with self._saving:
             self._ended.set()
 
     def results(self) -> list[Results]:
-        with self._lock:
-            self.collect()
-            return [*(r for _, _, held in self._files for r in held), *self._unsaved]
+        self.collect()
+        return self._collected.copy()
 
-    def collect(self, wait: bool = True) -> None:
+    def collect(self) -> None:
         """Turn the rows finished so far into columns, which take less memory."""
-        if self._lock.acquire(wait):
-            try:
-                self._convert(drain(self.rows))
-                self._unsaved += drain(self.tables)
-            finally:
-                self._lock.release()
+        with self._collecting:
+            self._convert(drain(self.rows))
+            self._collected += drain(self.tables)
 
     def _convert(self, calls: Sequence[Call]) -> None:
         make_column = self._built.config.make_column
         try:
-            self._unsaved += [results_of_rows(calls, make_column)] if calls else []
+            self._collected += [results_of_rows(calls, make_column)] if calls else []
         except InexactError as error:
             if len(calls) == 1:
                 return self._failures.reject(calls[0].rows, error)
@@ -104,7 +103,7 @@ class Journal:
 
     def save(self) -> None:
         """Write what is not saved yet. If that fails, the chunk does."""
-        with self._lock:
+        with self._saving:
             self._saving_since = time.monotonic()
             try:
                 self._save()
@@ -114,11 +113,10 @@ class Journal:
                 self._saving_since = None
 
     def _save(self) -> None:
-        self.collect()
-        if not self._unsaved:
+        if not (unsaved := self.results()[self._saved :]):
             return
-        self._files.append((0, self._write(self._unsaved), self._unsaved))
-        self._unsaved = []
+        self._files.append((0, self._write(unsaved), unsaved))
+        self._saved += len(unsaved)
         while len(last := self._files[-_FILES_A_LEVEL:]) == _FILES_A_LEVEL:
             if last[0][0] != last[-1][0]:
                 break
