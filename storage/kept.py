@@ -51,10 +51,13 @@ def chunks_in(folder: Folder, files: Iterable[tuple[str, Stat]]) -> list[StoredC
 
 
 def kept_chunks(job: Job, fingerprints: Collection[str]) -> list[StoredChunk]:
-    """What is kept for these fingerprints, newest first."""
+    """What is kept for these fingerprints, newest first and then in the order of their rows.
+
+    Equal rows take results in this order, so each gets back the one that it had.
+    """
     starts = {fingerprint[:12] for fingerprint in fingerprints}
     files = [file for file in kept_files(job).items() if file[0].split("-")[1] in starts]
-    return chunks_in(job.folder, files)
+    return sorted(chunks_in(job.folder, files), key=lambda s: (-_kept_at(s.name), s.section.first))
 
 
 def keep(job: Job, leaving: Sequence[StoredChunk], map_all: ParallelMap) -> int:
@@ -113,7 +116,7 @@ def _write(folder: Folder, prefix: str, lot: list[_Unused]) -> int:
     for saved, indices in lot:
         with suppress(DamageError, FileNotFoundError):
             results, old = Results.read(saved).select(np.asarray(indices)), saved.section
-            section = results.ledger.section("", old.fingerprint, 0, old.reads)
+            section = results.ledger.section("", old.fingerprint, 0, old.reads, old.first)
             content = content_of(section, results.table, results.ledger.encode())
             by_schema[content.own_schema].append(content)
     names = (f"{prefix}-{secrets.token_hex(4)}.arrow" for _ in by_schema)
@@ -124,8 +127,12 @@ def _write(folder: Folder, prefix: str, lot: list[_Unused]) -> int:
     return sum(part.sections[-1].ledger.end for part in parts)
 
 
+def _kept_at(name: str) -> int:
+    return int(name.removeprefix("_results/").partition("-")[0])
+
+
 def _expiry(name: str, days: float) -> float:
-    return int(name.removeprefix("_results/").partition("-")[0]) + days * _DAY
+    return _kept_at(name) + days * _DAY
 
 
 def next_expiry(job: Job, days: float) -> float | None:

@@ -127,7 +127,9 @@ class Ledger:
         rest = found.reads, skipped, found.failures, found.exact
         return cls(calls, found.shapes, shape_of_row, *rest)
 
-    def section(self, key: str, fingerprint: str, inputs: int, reads: dict[str, str]) -> Section:
+    def section(
+        self, key: str, fingerprint: str, inputs: int, reads: dict[str, str], first: int = 0
+    ) -> Section:
         """The footer's entry for a chunk with this ledger."""
         families = np.unique(self.calls["id"] >> 32)
         return Section(
@@ -141,6 +143,7 @@ class Ledger:
             row_reads=bool(self.reads),
             cost=float(self.calls["cost"].sum()),
             families=families.tolist() if len(families) <= _MOST_FAMILIES else None,
+            first=first,
         )
 
     def called_rows(self) -> Any:

@@ -178,8 +178,8 @@ class _Attempt:
             self._require_lined_up(results)
         small = table.num_columns and table.num_rows < _FEWEST_ROWS_A_BATCH * table[0].num_chunks
         table = table.combine_chunks() if small and table.nbytes < 1 << 30 else table
-        task = self.task
-        section = ledger.section(task.key, config.fingerprint, task.chunk.rows, self.built.reads())
+        task, reads = self.task, self.built.reads()
+        section = ledger.section(task.key, config.fingerprint, task.chunk.rows, reads, task.index)
         if config.is_last:
             section, table = marked(section, table, task.chunk.split)
         return content_of(section, table, ledger.encode()), table.nbytes

@@ -1,5 +1,6 @@
 """Results that no kept version uses stay for a time, so that no run throws finished work away."""
 
+import secrets
 import time
 import uuid
 
@@ -112,3 +113,16 @@ def test_chunks_of_two_versions_never_bring_one_result_twice(out):
 
     assert samples("a") == samples("b")  # No column is read, so the second row takes the result.
     assert len(set(samples("a", "b"))) == 2
+
+
+def test_equal_rows_get_their_own_samples_back(out):
+    def draw(row, bits):  # Chunks with and without wide integers are kept in different files.
+        return {"sample": secrets.randbits(secrets.choice(bits))}
+
+    def samples(*bits):
+        options = {"fn_kwargs": {"bits": bits}, "chunk_size": 1, "keep_versions": 1, "workers": 0}
+        return map_direct([{"n": 1}] * 24, draw, out, **options).load().to_list()
+
+    first = samples(40, 63)
+    assert samples(40) != first
+    assert samples(40, 63) == first
