@@ -8,6 +8,7 @@ one some day, so it does the same for the columns whose notes could not restore 
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -26,14 +27,16 @@ from prefect_chunks.storage.columns.notes import (
     MIXED,
     NEGATIVE,
     NULL,
+    STRICT,
+    TYPED,
     WIDE,
     Notes,
     feature_of,
     noted,
     notes_of,
 )
-from prefect_chunks.storage.columns.schemas import is_list, join_schemas
-from prefect_chunks.storage.columns.tables import concat, to_python
+from prefect_chunks.storage.columns.schemas import is_list, join_schemas, read_schema
+from prefect_chunks.storage.columns.tables import concat, conform, to_python
 
 Column = tuple[pa.Field, Any]
 _LONGEST_NO_VECTOR = 32
@@ -47,8 +50,26 @@ def _json_keeps(kind: pa.DataType) -> bool:
     return _json_keeps(kind.value_type) if is_list(kind) else kind in (*_JSON_TYPES, HUGE_INTEGER)
 
 
-def _as_json(name: str, values: Any) -> Column:
-    return noted(name, JSON, [(MIXED, "")]), json_array(values)
+def _as_json(name: str, values: Any, kind: pa.DataType | None = None) -> Column:
+    """`kind` is a type that the column had, for the parts of it that hold no value to tell theirs."""
+    notes = (
+        {(TYPED, pa.schema([("", kind)]).serialize().to_pybytes().hex())}
+        if kind is not None
+        else set()
+    )
+    return noted(name, JSON, {(MIXED, ""), *notes}), json_array(values)
+
+
+def _without_null_types(kind: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """The type, with the one that `other` has in each place where its own is null."""
+    if is_list(kind) and is_list(other):
+        return pa.list_(_without_null_types(kind.value_type, other.value_type))
+    if pa.types.is_struct(kind) and pa.types.is_struct(other):
+        theirs = {field.name: field.type for field in other}
+        return pa.struct(
+            {f.name: _without_null_types(f.type, theirs.get(f.name, f.type)) for f in kind}
+        )
+    return other if kind == pa.null() else kind
 
 
 def _is_altered(kind: pa.DataType, values: list[Any]) -> bool:
@@ -111,13 +132,20 @@ def concat_exact(tables: Sequence[pa.Table], is_last: bool) -> pa.Table:
 
     beyond = {name for name, own in fields.items() if not all(_json_keeps(f.type) for f in own)}
     differing = {name for name, own in fields.items() if name not in beyond and needs_json(own)}
+    stated = {name: _stated_type(fields[name]) for name in differing}
 
     def converted(field: pa.Field, column: Any) -> Column:
         if field.name in differing and field.type != JSON:
-            return _as_json(field.name, values_of(field, column))
+            return _as_json(field.name, values_of(field, column), stated[field.name])
         return _natural(field, column) if field.name in beyond else (field, column)
 
     return concat([_each(table, converted) for table in tables] if fields else tables)
+
+
+def _stated_type(fields: Sequence[pa.Field]) -> pa.DataType | None:
+    """The common type of those that were returned in a table, and not as Python values."""
+    kinds = [f.type for f in fields if f.type != JSON and (STRICT, "") in notes_of(f)]
+    return join_schemas(pa.schema([("", kind)]) for kind in kinds)[0].type if kinds else None
 
 
 def _are_alike(kinds: Sequence[pa.DataType]) -> bool:
@@ -150,7 +178,7 @@ def with_json_lines(table: pa.Table, columns: Mapping[str, bytes]) -> pa.Table:
     def converted(field: pa.Field, column: Any) -> Column:
         if field.name not in columns:
             return field, column
-        return _as_json(field.name, map(json.loads, columns[field.name].splitlines()))
+        return _as_json(field.name, map(json.loads, columns[field.name].splitlines()), field.type)
 
     return _each(table, converted) if columns else table
 
@@ -161,9 +189,15 @@ def with_natural_types(table: pa.Table) -> pa.Table:
 
 
 def _natural(field: pa.Field, column: Any) -> Column:
-    if any(flag == MIXED for flag, _ in notes_of(field)):
-        return narrow_column(field.name, values_of(field, column))
-    return field, column
+    notes = notes_of(field)
+    if not any(flag == MIXED for flag, _ in notes):
+        return field, column
+    field, array = narrow_column(field.name, values_of(field, column))
+    stated = (
+        read_schema(bytes.fromhex(text))[0].type for flag, text in sorted(notes) if flag == TYPED
+    )
+    field = field.with_type(reduce(_without_null_types, stated, field.type))
+    return field, conform(pa.table({field.name: array}), pa.schema([field]))[0]
 
 
 def without_ranges(table: pa.Table) -> pa.Table:

@@ -21,6 +21,7 @@ IMAGE = "image"  # A function returned images here.
 LINKED = "linked"  # Some media are stored as a local path, without their bytes.
 NARROWED = "narrowed"  # Returned as 64-bit integers, and stored as smaller ones.
 UNFIT = "unfit"  # The values replace a column whose feature they do not fit.
+TYPED = "typed"  # Held as JSON. In place of a path, it has the type from before, serialized.
 
 MARK = "_split"  # The column in which an output with splits names each row's.
 

@@ -20,7 +20,7 @@ import pytest
 from jobs import note, noted, numbered, run, script, squared, write_jsonl
 from PIL import Image
 
-from prefect_chunks import Loader, map_direct
+from prefect_chunks import Loader, map_direct, step
 from prefect_chunks.storage.errors import RunFailedError, SourceError, UsageError
 
 NUMBERS = range(7)
@@ -309,6 +309,19 @@ def test_pandas_batches_do_not_round_integers_beside_nulls(out):
     rows = [{"id": 2**53 + 1, "ids": [2**53 + 1, None]}, {"id": None, "ids": []}]
     result = map_direct(rows, lambda df: df, out, batched=True, batch_format="pandas", workers=0)
     assert result.load().to_list() == rows
+
+
+def test_a_returned_field_without_values_keeps_its_type_beside_one_that_widens(out):
+    def measure(table):
+        size = table["n"] if table["n"][0].as_py() else pa.array([0.5])
+        empty = pa.nulls(1, pa.string()), pa.array([[]], pa.list_(pa.bool_()))
+        return pa.table({"s": pc.make_struct(size, *empty, field_names=["size", "note", "flags"])})
+
+    wanted = pa.struct({"size": pa.float64(), "note": pa.string(), "flags": pa.list_(pa.bool_())})
+    measured = step(measure, batched=True, batch_size=1, batch_format="arrow")
+    for steps in ([measured], [measured, lambda row: {}]):
+        result = map_direct(numbered(range(2)), steps, out, workers=0, chunk_size=2)
+        assert result.load().data.table["s"].type == wanted
 
 
 @pytest.mark.parametrize("batched", [False, True])
