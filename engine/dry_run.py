@@ -69,8 +69,9 @@ def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
 def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
     state, refusal = RunState(plan.spec, plan=plan, reasons=reasons.of_input(plan)), None
     try:
+        plan.spec.refuse_foreign_export()
         require_prices(plan.spec)
-        plan.find_gone_rows()
+        plan.check_input()
         accept_pending(plan)
     except (DamageError, SourceError, UsageError) as error:
         refusal = str(error)

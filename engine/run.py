@@ -34,7 +34,7 @@ from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parts import StoredChunk
 from prefect_chunks.storage.redact import redact
-from prefect_chunks.storage.versions import RECEIPTS, read_manifest
+from prefect_chunks.storage.versions import read_manifest
 from prefect_chunks.storage.wording import counted
 
 MakeExecutor = Callable[[Job, Lease, Sequence[Input]], Executor]
@@ -74,7 +74,6 @@ def _run(
     job, lease = exits.enter_context(holding)
     if lease.waited and spec.paths:
         inputs = spec.list_inputs()
-    _refuse_own_export(job, inputs)
     generation, head = job.generation(), job.history.head
     # A refresh that another run published while this one waited is the one that was asked for.
     if options.refresh and not (lease.waited and head and head.generation != seen):
@@ -82,7 +81,7 @@ def _run(
 
     executor = exits.enter_context(closing(make_executor(job, lease, inputs)))
     state.plan = plan = Plan(spec, job, inputs, generation, executor)
-    plan.find_gone_rows()
+    plan.check_input()
     for notice in appended.notices(plan):
         observer.warn(notice)
     state.reasons = reasons.of_input(plan)
@@ -121,20 +120,6 @@ def _run(
     if options.limit:
         return result_of(state, published=False)
     return publish_run(state, lease, observer, executor)
-
-
-def _refuse_own_export(job: Job, inputs: Sequence[Input]) -> None:
-    """An export that was saved among the input would add its rows once more with every round."""
-    if not any(map(RECEIPTS.fullmatch, job.files)):
-        return
-    from prefect_chunks.storage.export.receipts import exported_by
-
-    files = [(own.folder, own.name, own.size) for own in inputs if own.folder]
-    if 0 < len(found := list(exported_by(job.folder, files))) < len(files):
-        raise UsageError(
-            f"The source includes {found[0]}, which is an export of this job, so its rows would be there "
-            "twice. Nothing was changed. Move that file, or narrow the source with a pattern."
-        )
 
 
 def _published_generation(spec: JobSpec) -> str:

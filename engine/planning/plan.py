@@ -27,11 +27,12 @@ from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.model import Input
 from prefect_chunks.storage.checksums import digest, read_cache, to_checked_json
+from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parallel import ahead
 from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.versions import CLAIMS, DIGESTS, PLAN
+from prefect_chunks.storage.versions import CLAIMS, DIGESTS, PLAN, RECEIPTS
 
 Known = dict[str, tuple[str, str]]
 
@@ -170,7 +171,25 @@ class Plan:
         hits = plan.hits.get(number, [])
         return ChunkTask(number, name, plan.keys[number], chunk, plan.indices[number], hits)
 
-    def find_gone_rows(self) -> None:
+    def check_input(self) -> None:
+        """Raise if a run must not start on this input."""
+        self._refuse_own_export()
+        self._find_gone_rows()
+
+    def _refuse_own_export(self) -> None:
+        """An export that was saved among the input would add its rows once more with every round."""
+        if not any(map(RECEIPTS.fullmatch, self.job.files)):
+            return
+        from prefect_chunks.storage.export.receipts import exported_by
+
+        files = [(own.folder, own.name, own.size) for own in self.inputs if own.folder]
+        if 0 < len(found := list(exported_by(self.job.folder, files))) < len(files):
+            raise UsageError(
+                f"The source includes {found[0]}, which is an export of this job, so its rows would be "
+                "there twice. Nothing was changed. Move that file, or narrow the source with a pattern."
+            )
+
+    def _find_gone_rows(self) -> None:
         """Raise unless the rows whose input has gone can stay, or few enough of them go."""
         job, options = self.job, self.spec.options
         if options.limit:

@@ -153,6 +153,7 @@ def test_an_export_among_the_input_is_refused_but_may_be_the_whole_source(cli):
     cli("run", "data", *JOB[1:], "--direct")
     cli("export", "out", "data/done.jsonl")
     assert "done.jsonl, which is an export" in cli("run", "data", *JOB[1:], "--direct", code=2)
+    assert "which is an export" in cli("plan", "data", *JOB[1:3], "--json")["refusal"]
     alone = cli("run", "data/done.jsonl", *JOB[1:], "--direct", "--force", "--json")
     assert alone["rows"] == 3
 
