@@ -65,10 +65,13 @@ _CSV = {
     "column_names": list[str],
     "column_types": dict[str, Literal["string", "int64", "float64"]],
     "pad": bool,
+    "drop_rows": list[Literal["units", "total"]],
 }
 _OPTIONS = {"jsonl": _TEXT, "json": _TEXT, "text": _TEXT, "lines": _TEXT, "csv": _CSV, "tsv": _CSV}
 _OPTIONS["xlsx"] = {"sheet": str | list[str]}
-_OPTIONS["xlsx"] |= {name: _CSV[name] for name in ("skip_rows", "column_names", "null_values")}
+_OPTIONS["xlsx"] |= {
+    name: _CSV[name] for name in ("skip_rows", "column_names", "null_values", "drop_rows")
+}
 
 
 def describe(name: str) -> tuple[str | None, str]:

@@ -16,6 +16,7 @@ from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.styles.numbers import is_datetime
 
 from prefect_chunks.sources import arrow
+from prefect_chunks.sources.csv.extra_rows import SAMPLE_ROWS, ExtraRows, is_total, is_units
 from prefect_chunks.sources.csv.numbers import text_notice
 from prefect_chunks.sources.model import LARGEST_DOCUMENT, Cut, Input, Piece
 from prefect_chunks.sources.records import Columns
@@ -132,7 +133,26 @@ def _header_index(place: str, rows: list[_Row]) -> int:
     return index
 
 
-def _records(source: Input, file: Any, sheet: Any) -> tuple[list[str], list[dict[str, Any]]]:
+def _data_rows(source: Input, sheet: Any, rows: list[_Row], notices: list[str]) -> list[_Row]:
+    """The rows under the header, without those that `drop_rows` names."""
+    extra, sample = ExtraRows(source), rows[:SAMPLE_ROWS] + rows[-1:]
+    used = sorted(set[int]().union(*(row.cells for row in sample)))
+    texts = [[str(row.cells.get(at, "")).strip() for at in used] for row in sample]
+
+    def drops(kind: str, row: _Row) -> bool:
+        return extra.drops(kind, f"row {row.number} of the sheet {sheet.title!r}")
+
+    if len(rows) > 1:
+        has_units = is_units(texts[0], texts[1:-1]) and drops("units", rows[0])
+        has_total = is_total(texts[-1]) and drops("total", rows[-1])
+        rows = rows[1 if has_units else 0 : -1 if has_total else None]
+    notices += extra.notices
+    return rows
+
+
+def _records(
+    source: Input, file: Any, sheet: Any, notices: list[str]
+) -> tuple[list[str], list[dict[str, Any]]]:
     """A sheet's column names, and its rows by those names."""
     place, options = f"{source.place}, sheet {sheet.title!r}", source.options
     blank: set[str] = set()
@@ -146,6 +166,7 @@ def _records(source: Input, file: Any, sheet: Any) -> tuple[list[str], list[dict
     else:
         index = 0 if "skip_rows" in options else _header_index(place, rows)
         header, rows = rows[index].cells, rows[index + 1 :]
+    rows = _data_rows(source, sheet, rows, notices)
     used = sorted(set(header).union(*(row.cells for row in rows)))
     names = {at: str(header.get(at, "")).strip() or f"column_{at}" for at in used}
     for name, count in Counter(names.values()).items():
@@ -184,7 +205,8 @@ def _sheets(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles that it would not save.
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        return [_records(source, file, sheet) for sheet in _chosen_sheets(source, book, notices)]
+        sheets = _chosen_sheets(source, book, notices)
+        return [_records(source, file, sheet, notices) for sheet in sheets]
 
 
 def _as_arrow(source: Input) -> Iterator[Any]:

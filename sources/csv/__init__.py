@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from prefect_chunks.sources import framing
 from prefect_chunks.sources.csv.cells import split
 from prefect_chunks.sources.csv.dialect import Dialect
+from prefect_chunks.sources.csv.extra_rows import ExtraRows
 from prefect_chunks.sources.csv.header import Header, read_header
 from prefect_chunks.sources.csv.numbers import (
     TYPES,
@@ -180,7 +181,7 @@ def _require_kind(rows: Rows, cells: pa.Array, column: int, kind: str) -> None:
 
 
 def _surveyed(
-    source: Input, header: Header, layout: Layout, evidence: list[Evidence]
+    source: Input, header: Header, layout: Layout, evidence: list[Evidence], extra: ExtraRows
 ) -> Iterator[framing.RecordBytes]:
     """The file's blocks, whose cells are added to the evidence as they pass.
 
@@ -200,6 +201,7 @@ def _surveyed(
         return lot, columns, before, with_columns(before, columns)
 
     blocks = framing.blocks(source, header.dialect.frame, header.end)
+    blocks = extra.filtered(blocks, header.dialect)
     lots = lots_of(blocks, lambda block: len(block.data), _LOT, _LOT)
     threads = _THREADS if source.size > _LARGE_FILE else 0
     for lot, columns, before, after in ahead(judge, lots, threads):
@@ -233,9 +235,10 @@ def scan(source: Input, cut: Cut) -> Iterable[Piece]:
     layout.thousands = source.options.get("thousands", "")
     marks = _named_mark(source) or ("." if delimiter == "," else ".,")
     evidence = [Evidence(set(marks)) for _ in header.names]
-    pieces = list(framing.pieces(_surveyed(source, header, layout, evidence), cut))
+    extra = ExtraRows(source)
+    pieces = list(framing.pieces(_surveyed(source, header, layout, evidence, extra), cut))
     usual_mark = _named_mark(source) or ("," if delimiter == ";" else ".")
-    asked, names, notices = _asked_kinds(source, header.names), [], []
+    asked, names, notices = _asked_kinds(source, header.names), [], extra.notices
     for index, (name, kind) in enumerate(
         zip(header.names, settle(evidence, usual_mark), strict=True)
     ):

@@ -17,7 +17,7 @@ _SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', re.IGNORECASE)
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|$)")
 _NUMBER = re.compile(rb"\s*[-+]?[0-9]+([.,][0-9]*)?\s*")
-_FIGURE = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ eETZ]*[%€]?")  # A number, a date or a time.
+FIGURE = re.compile(r"[-+$€£]?[0-9][-+0-9.,:/ eETZ]*[%€]?")  # A number, a date or a time.
 _PHRASE = re.compile(r"\S+\s+\S+\s+\S.*", re.DOTALL)
 _NO_IDENTIFIER = re.compile(r".*[^a-z0-9_].*", re.DOTALL)
 
@@ -209,7 +209,7 @@ def _may_be_one_column(sample: _Sample, index: int, head: bytes) -> bool:
     if rows[0].cells[0].startswith(b"#") and not like_values:
         return False
     return not (
-        stand_out(_FIGURE, 0.6, 1) or stand_out(_PHRASE, 1, 2) or stand_out(_NO_IDENTIFIER, 1, 2)
+        stand_out(FIGURE, 0.6, 1) or stand_out(_PHRASE, 1, 2) or stand_out(_NO_IDENTIFIER, 1, 2)
     )
 
 

@@ -1,11 +1,12 @@
 """A sheet as people save it gives the rows of a clean one, or a message that says what to pass."""
 
 import datetime as dt
+import re
 
 import openpyxl
 import pandas as pd
 import pytest
-from reading import columns_of, notices_of, rows_of
+from reading import columns_of, notices_of, rows_of, write
 
 from prefect_chunks.storage.errors import SourceError
 
@@ -42,6 +43,31 @@ def saved(tmp_path):
 )
 def test_a_sheet_as_people_save_it_gives_the_rows_of_a_clean_one(saved, cells):
     assert rows_of(saved(data=cells), 1) == ROWS
+
+
+@pytest.fixture(params=["csv", "xlsx"])
+def either(request, saved, tmp_path):
+    def as_csv(data):
+        return write(tmp_path / "a.csv", "".join(",".join(map(str, row)) + "\n" for row in data))
+
+    return as_csv if request.param == "csv" else saved
+
+
+def test_units_and_a_total_are_named_and_dropped_only_on_request(either):
+    path = either(data=[["name", "mass"], ["", "kg"], ["a", 1], ["b", 2], ["Total", 3], []])
+    options = {"drop_rows": ["total", "units"]}
+    assert columns_of(path)["mass"] == ["kg", "1", "2", "3"]
+    notices = "\n".join(notices_of(path))
+    assert re.search(r"(?s) 2 .*a units row.* 5 .*a total row", notices)
+    assert f"read_options={options}" in notices
+    assert columns_of(path, 1, read_options=options) == {"name": ["a", "b"], "mass": [1, 2]}
+    assert notices_of(path, read_options=options) == []
+
+
+def test_rows_that_only_resemble_units_or_a_total_stay(either):
+    rows = [["Up", "unknown"], ["Total", 2001], ["Heat", 1995], ["Total Recall", 1990]]
+    path = either(data=[["title", "year"], *rows])
+    assert len(rows_of(path, read_options={"drop_rows": ["total", "units"]})) == len(rows)
 
 
 def test_a_frame_comes_back_from_pandas(tmp_path):
