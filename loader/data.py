@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, groupby
+from itertools import chain, groupby, islice, product
 from typing import Any
 
 import pyarrow as pa
@@ -27,7 +27,9 @@ from prefect_chunks.storage.loading import checked_path
 from prefect_chunks.storage.names import STATE
 from prefect_chunks.storage.parts import inspect_part
 from prefect_chunks.storage.splits import choose
-from prefect_chunks.storage.versions import STAMPS, File, read_manifest
+from prefect_chunks.storage.versions import STAMPS, File, kept_numbers, read_manifest
+
+_MOST_COMBINATIONS = 10_000
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Data:
     contents: list[str] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     """Of the published datasets among the sources, in order."""
+    published: list[tuple[int, Url, str | None]] = field(default_factory=list, repr=False)
+    """For each of those, its place in `contents`, its URL, and the split that is read of it."""
     sizes: tuple[int, ...] = ()
     schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
 
@@ -118,6 +122,23 @@ class Opener:
         data.sources = [list(self._source(source, wanted, data)) for source in self.sources]
         self._unify(data)
         return data
+
+    def kept_versions(self, data: Data, versions: Sequence[int], fingerprint: str) -> Sequence[int]:
+        """`versions`, or in place of deleted ones any others, such as rollbacks, with the same rows.
+
+        `fingerprint` is that of all sources at `versions`. Only manifests are read.
+        """
+        choices = []
+        for (at, url, split), version in zip(data.published, versions, strict=False):
+            folder = self._folder(url)
+            kept = [read_manifest(folder, number) for number in kept_numbers(folder)]
+            kept = [manifest for manifest in kept if manifest.version == version] or kept
+            choices.append([(at, m if split is None else m.only(split)) for m in kept])
+        for chosen in islice(product(*choices), _MOST_COMBINATIONS):
+            contents = dict(enumerate(data.contents)) | {at: m.fingerprint for at, m in chosen}
+            if Data(contents=list(contents.values())).fingerprint == fingerprint:
+                return [manifest.version for _, manifest in chosen]
+        return versions
 
     def _source(self, source: Any, versions: Iterator[int], data: Data) -> Iterator[DataFile]:
         for kind, entries in groupby(_leaves(source), self._kind):
@@ -213,13 +234,14 @@ class Opener:
     def _published(self, url: Url, version: int | None, data: Data) -> Iterator[DataFile]:
         folder = self._folder(url)
         manifest = read_manifest(folder, version)
-        label, hidden = str(folder), set()
+        label, hidden, split = str(folder), set(), None
         if (self.read_options or {}).get(OPTION, True):
             split = choose(manifest.splits, self.split, label, self.whole)
             manifest, hidden = manifest.only(split), {MARK} if split else set()
         else:
             choose([], self.split, label, self.whole)
         files = [file.shown for file in manifest.files]
+        data.published.append((len(data.contents), url, split))
         data.contents.append(manifest.fingerprint)
         data.versions.append(manifest.version)
         if folder.is_local:

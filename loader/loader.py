@@ -211,7 +211,8 @@ class Loader:
         require_same(saved, own, "shuffle", "seed")
         if saved.data != own.data and saved.versions != own.versions and not self._pinned:
             try:
-                data = self._opener.open(saved.versions) if own.versions else data
+                versions = self._opener.kept_versions(data, saved.versions, saved.data)
+                data = self._opener.open(versions) if own.versions else data
             except NotPublishedError as error:
                 require_same(saved, own, "data", reason=str(error))
         if saved.data != data.fingerprint:

@@ -143,6 +143,12 @@ def _number(name: str) -> int:
     return int(name.removeprefix("_versions/").partition("-")[0])
 
 
+def kept_numbers(folder: Folder) -> list[int]:
+    with suppress(FileNotFoundError):
+        return list(map(_number, kept_names(folder)))
+    return []
+
+
 def kept_names(folder: Folder) -> list[str]:
     """The manifests that `state.json` names, oldest first."""
     place, content = folder.place(STATE), folder.read(STATE)

@@ -20,7 +20,8 @@ import pyarrow.parquet as pq
 import pytest
 from loader_support import publish
 
-from prefect_chunks import Loader
+from prefect_chunks import Loader, map_direct
+from prefect_chunks.cli import main
 from prefect_chunks.loader import convert
 from prefect_chunks.sources import listing
 from prefect_chunks.storage.errors import (
@@ -171,9 +172,19 @@ def test_a_state_restores_onto_its_version_for_as_long_as_that_is_kept(place):
         Loader(place, 3, shuffle=True).load_state_dict(state)
 
 
-def test_training_resumes_on_its_version_after_the_flow_publishes_another(tmp_path, prefect_server):
-    from prefect_chunks import map_direct
+def test_a_state_restores_onto_a_rollback_of_its_deleted_version(out):
+    map_direct(numbers(0, 10), None, out, workers=0)
+    first = Loader(out, 3, shuffle=True)
+    next(iter(first))
+    map_direct(numbers(0, 20), None, out, workers=0)
+    main(["rollback", str(out)])
+    map_direct(numbers(0, 30), None, out, workers=0)
+    restored = Loader(out, 3, shuffle=True)
+    restored.load_state_dict(first.state_dict())
+    assert (restored.state_dict()["versions"], ids(restored)) == ([3], ids(first))
 
+
+def test_training_resumes_on_its_version_after_the_flow_publishes_another(tmp_path, prefect_server):
     def run(count):
         map_direct(
             range(count), lambda row: {"id": 2 * row["index"]}, output, chunk_size=7, workers=0
