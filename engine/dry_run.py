@@ -4,7 +4,7 @@ import math
 import sys
 import tempfile
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefect_chunks.engine import format_1
@@ -24,6 +24,7 @@ from prefect_chunks.engine.state import RunState, StepState, may_spend
 from prefect_chunks.storage.errors import DamageError, SourceError, UsageError
 from prefect_chunks.storage.folder import Url, open_folder
 from prefect_chunks.storage.job import Job
+from prefect_chunks.storage.pending import waiting_for
 from prefect_chunks.storage.redact import redact
 
 
@@ -47,6 +48,8 @@ class DryRun:
     """Why the run would not start."""
     cost: float | None = None
     """Dollars, by what stored calls cost. None if no step has a cost, or one's is not known yet."""
+    pending: list[str] = field(default_factory=list)
+    """Batches that a provider still has. Their requests count among `calls`, but are not sent again."""
 
 
 def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
@@ -123,6 +126,7 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
         code_version=plan.steps[0].code_version,
         refusal=refusal,
         cost=sum(costs) if costs and is_priced else None,
+        pending=waiting_for(plan.job),
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 from jobs import files
 from provider import Failed, text_of
 
-from prefect_chunks import chat, load, map_direct, status
+from prefect_chunks import chat, load, map_direct, plan, status
 from prefect_chunks.llm import batches
 from prefect_chunks.llm.anthropic import Anthropic
 from prefect_chunks.llm.openai import OpenAI
@@ -105,6 +105,7 @@ def test_pending_batches_are_listed_and_found_from_another_machine(
     interrupted(provider, monkeypatch, "aab", here, kind)
     (line,) = status(here).pending
     assert line.startswith(f"{kind} batch batch_0: 3 requests to m")
+    assert plan([{"messages": "a"}], chat("m", provider=kind), here).pending == [line]
 
     shutil.move(here, there)
     result = ask("caaa", there, kind, batch=False)
