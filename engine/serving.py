@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from prefect_chunks.engine.steps.returns import table_of_returned
 from prefect_chunks.engine.steps.service import Answer
 from prefect_chunks.storage.columns.exact import exact_column
 from prefect_chunks.storage.lease import Lease
-from prefect_chunks.storage.ledger import CALL, Ledger, Shape, new_ids
+from prefect_chunks.storage.ledger import CALL, Ledger, Shape, new_ids, readable_ledgers
 from prefect_chunks.storage.parts import write_checkpoint
 from prefect_chunks.storage.pending import notes_folder
 
@@ -98,6 +99,12 @@ class _Outstanding:
         saved = write_checkpoint(job.checkpoints, name, section, table, ledger.encode())
         self._plan.store.add(saved)
         self._has_saved = True
+
+    def saved(self, tickets: Sequence[str]) -> set[str]:
+        ids = np.frombuffer(bytes.fromhex("".join(tickets)), _TICKET)["id"]
+        ledgers = readable_ledgers(self._plan.store.everything(self._config.fingerprint))
+        stored = np.concatenate([ids[:0], *(ledger.calls["id"] for ledger in ledgers)])
+        return set(compress(tickets, np.isin(ids, stored)))
 
     def made(self, calls: int, dollars: float) -> None:
         self._step.add_bulk(calls, dollars)

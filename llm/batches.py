@@ -37,6 +37,9 @@ class Batches:
             for name in notes.list(_PREFIX)
             if name.endswith(".json")
         ]
+        tickets = [ticket for batch in self.pending for ticket in batch.requests]
+        self._counted = outstanding.saved(tickets) if tickets else set()
+        """The tickets whose replies are saved, also by a run that did not live to delete their note."""
         self.errors: dict[str, str] = {}
         """By the digest of its messages, the latest error of each request that has failed."""
         self._attempts: Counter[str] = Counter()
@@ -93,7 +96,9 @@ class Batches:
         """Returns the requests to wait for, and whether the budget has left some out."""
         request, provider = self._request, self._request.provider
         on_its_way = Counter(one for batch in self.pending for one in batch.requests.values())
-        committed = sum(batch.estimate for batch in self.pending)
+        committed = sum(
+            b.estimate for b in self.pending if not self._counted.issuperset(b.requests)
+        )
         wanted, is_short = set[str](), False
         batch, lines, size = _new_batch(), list[bytes](), 0
         for ticket, row in self._run.calls():
@@ -224,7 +229,7 @@ class Batches:
 
     def _collect(self, batch: Batch, state: BatchState, is_needed: bool) -> None:
         request, left, answers = self._request, set(batch.requests), list[Answer]()
-        count, cost = 0, 0.0
+        wasted = 0.0
         for ticket, reply in request.provider.results(batch, state):
             if ticket not in left:
                 continue
@@ -238,27 +243,30 @@ class Batches:
                     self._stop = f"{text}\n{REFUSED}"
                 continue
             paid = request.cost(reply, 0, batch=True)
-            cost += paid
             if reply.problem:
+                wasted += paid
                 self._fail(batch, {ticket}, reply.problem, is_final=True)
             elif fault := request.fault(reply):
+                wasted += paid
                 self._unused.keep(messages, reply, paid)
                 self._fail(batch, {ticket}, str(fault))
             else:
                 answers.append(Answer(ticket, request.row(reply), paid))
-                count += 1
             if len(answers) == _SAVED_AT_ONCE:
-                self._save(batch, answers)
-                answers = []
-        self._save(batch, answers)
-        # One that is not needed is for rows that have gone, or a killed run has saved its replies.
-        self._run.made(count if is_needed else 0, cost)
+                self._save(batch, answers, wasted, is_needed)
+                answers, wasted = [], 0.0
+        self._save(batch, answers, wasted, is_needed)
         self._ended(batch, state, left, is_needed)
         self._forget(batch)
         request.provider.discard(batch)
 
-    def _save(self, batch: Batch, answers: list[Answer]) -> None:
+    def _save(self, batch: Batch, answers: list[Answer], wasted: float, is_needed: bool) -> None:
+        """Store answers and, the first time, count them and the dollars `wasted` on replies between."""
         self._run.save(answers)
+        new = [answer for answer in answers if answer.ticket not in self._counted]
+        self._counted.update(answer.ticket for answer in new)
+        if new or not answers:  # A batch that is not needed is for rows that have gone.
+            self._run.made(len(new) if is_needed else 0, wasted + sum(one.cost for one in new))
         for answer in answers:
             self._unused.drop(batch.requests[answer.ticket])
 

@@ -35,6 +35,9 @@ class Outstanding(Protocol):
     def save(self, answers: Sequence[Answer]) -> None:
         """Store results, also for an earlier run's tickets. A ticket saved twice counts once."""
 
+    def saved(self, tickets: Sequence[str]) -> set[str]:
+        """Those of the tickets that have a stored result."""
+
     def made(self, calls: int, dollars: float) -> None:
         """Count calls that were made in bulk: those that gave a result, and what all cost."""
 

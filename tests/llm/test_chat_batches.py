@@ -238,6 +238,20 @@ def test_a_batch_for_rows_that_have_gone_counts_toward_the_run_that_collects_it(
     assert (result.calls, result.cost, ask("ab", out).cost) == (1, 1.5, 0)
 
 
+def test_a_batch_whose_replies_were_saved_before_a_stop_is_not_counted_again(
+    provider, out, monkeypatch
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batches.Batches, "_forget", stop)
+        with pytest.raises(KeyboardInterrupt):
+            ask("ab", out)
+    assert (status(out).cost, ask("abc", out).cost) == (1, 0.5)
+    assert (provider.asked(), status(out).pending) == (list("abc"), [])
+
+
 def victim(out, kind, environment, operations):
     """Dies before and after each write or deletion of a note or a result, at the given count."""
     os.environ.update(environment)
