@@ -1,5 +1,6 @@
 """Real servers on loopback, and an environment in which nothing reaches any other host."""
 
+import compileall
 import os
 import tempfile
 import uuid
@@ -7,7 +8,11 @@ import uuid
 import pytest
 import servers
 
+import prefect_chunks
+
 os.environ.update(servers.isolated_environment(tempfile.mkdtemp(prefix="prefect-home-")))
+# Under PYTHONDONTWRITEBYTECODE, each of the hundreds of child processes would compile the package.
+compileall.compile_dir(prefect_chunks.__path__[0], quiet=1)
 
 
 @pytest.fixture(scope="session")

@@ -288,6 +288,7 @@ def test_the_jobs_retries_hold_also_when_they_are_0(provider, out, batch, retrie
 
 
 @pytest.mark.usefixtures("prefect_server")
+@pytest.mark.usefixtures("prefect_server")
 def test_the_flow_and_the_command_tell_no_retries_from_unset(provider, out, tmp_path):
     provider.answer = lambda body: Failed(500)
     source = write_jsonl(tmp_path / "rows.jsonl", rows("a"))

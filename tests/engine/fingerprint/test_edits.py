@@ -21,7 +21,7 @@ if __name__ == "__main__":
     runner.report(f)
 """
 RUNNER = """
-    import asyncio, importlib, inspect, json, os, runpy, sys, traceback
+    import asyncio, gc, importlib, inspect, json, os, runpy, sys, traceback
     import prefect_chunks
 
     def report(f):
@@ -34,6 +34,7 @@ RUNNER = """
     def main(side, libraries, projects):
         for library in libraries:
             importlib.import_module(library)
+        gc.freeze()  # Or each child's collector would copy the libraries' memory.
         for folder, variables in projects:
             if not os.fork():
                 os.chdir(folder)
