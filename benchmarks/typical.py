@@ -63,6 +63,24 @@ if kind != "dataset":
 cache = output + "-cache/mapped.arrow"
 source.map(function, batched=batched, num_proc=2, cache_file_name=cache).save_to_disk(output)
 """
+# The least that a tool can do with a `Dataset`, if its output is to survive a power cut.
+BARE_DATASET = f"""{START}
+import json, os, pyarrow as pa
+table = source.data.table
+doubles = [function({{"id": batch["id"].to_pylist()}})["double"] for batch in table.to_batches()]
+table = table.append_column("double", pa.chunked_array(doubles)).replace_schema_metadata()
+os.mkdir(output)
+with open(output + "/0.arrow", "wb") as file:
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+    file.flush()
+    os.fsync(file.fileno())
+state = {{"_data_files": [{{"filename": "0.arrow"}}], "_fingerprint": "0", "_format_kwargs": {{}}}}
+state |= dict.fromkeys(["_format_columns", "_format_type", "_output_all_columns", "_split"])
+for name, content in (("state", state), ("dataset_info", {{}})):
+    with open(f"{{output}}/{{name}}.json", "w") as file:
+        json.dump(content, file)
+"""
 
 
 def _documents(count: int) -> pa.Table:
@@ -141,9 +159,11 @@ def typical(folder: Path, scale: float, rounds: int) -> None:
         source.mkdir()
         WRITERS[kind](table := make(int(rows * scale)), source)
         check, prepare = partial(_check, output, table, name), afresh(source, output)
+        scripts = {"prefect-chunks": OURS, "datasets.map": DATASETS}
+        scripts |= {"bare pyarrow, with fsync": BARE_DATASET} if kind == "dataset" else {}
         contenders = [
             Contender(who, python(script, source, output, kind, name), check, prepare)
-            for who, script in {"prefect-chunks": OURS, "datasets.map": DATASETS}.items()
+            for who, script in scripts.items()
         ]
         compare(f"{title}: {len(table):,} rows", contenders, rounds)
         shutil.rmtree(source)
