@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
@@ -29,8 +29,12 @@ _REGEX = re.compile(r"(\[[^]]{0,40}(a-z|A-Z|0-9|\\w)[^]]{0,40}]|\\[wdS])[+*{]") 
 _NUMBER = re.compile(r"\d{1,5}|\d\.\d+")
 _OF_HASH = re.compile("(^|_)(hash|hashing|salt|pepper|pseudonym[a-z]*)_")
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(\\[rn]|\s)+([\w+/]{20}|Proc-Type)")
-# Not a plain word, and not a name such as `reset_v2.txt`.
-_PASSWORD = re.compile(r"(?![a-z]+([_./-]([a-z]+\d?|v?\d{1,2}))+$)(?=.*[\d!@#$%^&]).{6,}")
+_WORDS = re.compile(r"[a-z]+([_./-]([a-z]+\d?|v?\d{1,2}))+")  # As in `reset_v2.txt`.
+_PASSWORD = re.compile(rf"(?!{_WORDS.pattern}$)(?=.*[\d!@#$%^&]).{{6,}}")
+_PASSWORD_NAME = re.compile(r"(^|_)pass(word|wd|phrase)$")
+_OF_SERVICE = re.compile(r"(api|auth|access|private|account|secret|subscription|openai|azure)_key$")
+_MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)")
+_SHORTEST_KEY = 16
 _ASSIGNMENT = re.compile(r"""\b([\w-]{1,64})["']? *[:=] *["']?([^\s"',]+)(?=["',]|\s*$|\r?\n)""")
 _URL = re.compile(r"\b[a-z][a-z0-9+]*://[^\s'\"<>]+")
 # Outside HTTP, a name without a password is a user, a container or a revision.
@@ -62,55 +66,72 @@ def is_secret(name: object, value: object) -> bool:
     )
 
 
-def is_surely_secret(name: object, value: object) -> bool:
-    """Whether a value cannot be text that shapes rows, as `PROMPTS["reset_password"]` is.
+def is_hidden(name: object, value: object, is_variable: bool = False) -> bool:
+    """Whether a value that a step uses is masked wherever it would be shown.
 
-    Both the name and the value must look the part, unless the value is a key of a known kind.
+    Both the name and the value must look the part, unlike in `PROMPTS["reset_password"]`. A key of a
+    known kind needs no name, and in an environment variable any word under a secret's name will do.
     """
     if hasattr(type(value), "get_secret_value"):
         return True
-    text = value.decode("latin-1") if isinstance(value, bytes) and len(value) < 4096 else value
-    if not isinstance(text, str) or not _ONE_WORD.fullmatch(text) or _REGEX.search(text):
+    if not _ONE_WORD.fullmatch(text := _text(value)) or _REGEX.search(text):
         return False
-    words = _words(str(name))
     if text.startswith(("sqlite:///", "duckdb:///")) or _NUMBER.fullmatch(text):
         return False
+    words = _words(str(name))
+    is_token = words.endswith("_token") and not _OF_TOKENIZER.search(words)
     if _KEY_NAME.search(words) or text.startswith("Bearer "):
         return True
-    if _SECRET_NAME.search(words) or (words == "token" and len(text) > 15):
+    if is_variable and (is_token or _SECRET_NAME.search(words)):
+        return True
+    if _SECRET_NAME.search(words) or (words == "token" and len(text) >= _SHORTEST_KEY):
         return bool(_RANDOM_LOOKING.search(text) or _PASSWORD.fullmatch(text))
     is_key = _KNOWN_TOKEN.fullmatch(text) or _MAYBE_SECRET_NAME.search(words)
     return bool(is_key and _RANDOM_LOOKING.search(text))
 
 
-def is_secret_variable(name: str, value: str) -> bool:
-    """Likewise for an environment variable, where one word under a secret's name is a secret."""
-    words = _words(name)
-    is_token = words.endswith("_token") and not _OF_TOKENIZER.search(words)
-    is_named = is_token or _SECRET_NAME.search(words)
-    return is_surely_secret("api_key" if is_named else name, value)
+def is_left_out(name: object, value: object, is_variable: bool = False) -> bool:
+    """Whether a value only grants access, so that no hash has it and a new one repeats no call.
+
+    A mistake here gives stale rows, so of the hidden values only those that look like real keys are.
+    """
+    if not is_hidden(name, value, is_variable) or _OF_HASH.search(words := _words(str(name))):
+        return False
+    if hasattr(type(value), "get_secret_value") or _PASSWORD_NAME.search(words):
+        return True
+    if (text := _text(value)).startswith(("Bearer ", "Basic ")):
+        return True
+    return len(text) >= _SHORTEST_KEY and not (_WORDS.fullmatch(text) or _is_id(words, text))
 
 
-def is_for_hashing(name: object) -> bool:
-    """Whether a secret of this name shapes rows, so that it counts although it is never shown."""
-    return bool(_OF_HASH.search(_words(str(name))))
+def is_key_name(name: object) -> bool:
+    """Whether a name, such as `api_key`, says by itself that its value grants access."""
+    return bool(_KEY_NAME.search(_words(str(name))))
 
 
-def environment_secrets(for_hashing: bool = True) -> set[str]:
-    values = ((k, v.strip()) for k, v in os.environ.items() if for_hashing or not is_for_hashing(k))
-    return {v for name, v in values if len(v) > 7 and is_secret_variable(name, v)}
+def _is_id(words: str, text: str) -> bool:
+    """Whether it may be a hash or a label, as under `CACHE_KEY`. Those do not mix their cases."""
+    is_doubtful = words.rpartition("_")[2] == "key" and not _OF_SERVICE.search(words)
+    return is_doubtful and not (_MIXED.match(text) or _KNOWN_TOKEN.fullmatch(text))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes) and len(value) < 4096:
+        return value.decode("latin-1")
+    return value if isinstance(value, str) else ""
+
+
+def environment_secrets(is_one: Callable[[str, str, bool], bool] = is_hidden) -> set[str]:
+    """The values of the variables that are hidden, or of those that are left out."""
+    values = ((name, value.strip()) for name, value in os.environ.items())
+    return {value for name, value in values if len(value) > 7 and is_one(name, value, True)}
 
 
 def without_assigned(text: str, filename: str) -> str:
     """A file of settings without its secrets, or a mask if the whole file is one."""
-    if _PRIVATE_KEY.search(text) or is_surely_secret(filename.removesuffix(".txt"), text.strip()):
+    if _PRIVATE_KEY.search(text) or is_left_out(filename.removesuffix(".txt"), text.strip()):
         return MASK
-
-    def without_secret(pair: re.Match[str]) -> str:
-        is_left_out = is_surely_secret(pair[1], pair[2]) and not is_for_hashing(pair[1])
-        return pair[1] if is_left_out else pair[0]
-
-    return _ASSIGNMENT.sub(without_secret, text)
+    return _ASSIGNMENT.sub(lambda pair: pair[1] if is_left_out(pair[1], pair[2]) else pair[0], text)
 
 
 @lru_cache(maxsize=4096)
@@ -134,12 +155,17 @@ def secrets_in(value: Any, name: object = "") -> Iterator[str]:
         yield value.decode("latin-1")
     elif isinstance(value, str) and is_secret(name, value):
         yield value.removeprefix("Bearer ").removeprefix("Basic ")
-    elif isinstance(value, str) and "://" in value:
-        for url in _URL.findall(value):
-            yield from (token or password for token, password in _URL_LOGIN.findall(url))
-            for key, text in _URL_ARGUMENT.findall(url):
-                if _SIGNING_NAME.fullmatch(key) or is_secret(key, text):
-                    yield text
+    elif isinstance(value, str):
+        yield from (secret for _, secret in _in_urls(value))
+
+
+def _in_urls(text: str) -> Iterator[tuple[str, str]]:
+    """The passwords and signatures of a text's URLs, each after its name."""
+    for url in _URL.findall(text) if "://" in text else ():
+        yield from (("password", token or password) for token, password in _URL_LOGIN.findall(url))
+        for name, value in _URL_ARGUMENT.findall(url):
+            if _SIGNING_NAME.fullmatch(name) or is_secret(name, value):
+                yield name, value
 
 
 def _spellings(secret: str) -> set[str]:
@@ -148,9 +174,8 @@ def _spellings(secret: str) -> set[str]:
     return {secret, unquote(secret), quoted, repr(secret)[1:-1], json.dumps(secret)[1:-1]}
 
 
-def without_secrets(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without these secrets, and without the passwords and signatures of its URLs."""
-    found = {form for secret in {*secrets, *secrets_in(text)} for form in _spellings(secret)}
+def _masked(text: str, secrets: Iterable[str]) -> str:
+    found = {form for secret in secrets for form in _spellings(secret)}
     for secret in sorted(found - {""}, key=len, reverse=True):
         if len(secret) > 7:
             text = text.replace(secret, MASK)
@@ -159,6 +184,11 @@ def without_secrets(text: str, secrets: Iterable[str] = ()) -> str:
     return text
 
 
+def without_secrets(text: str) -> str:
+    """`text`, fit to be hashed: without the passwords and signatures of its URLs."""
+    return _masked(text, (v for name, v in _in_urls(text) if not _is_id(_words(name), v)))
+
+
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """`text`, fit to be shown. Unlike a hash, it can also do without what only may be a secret."""
-    return _DOUBTFUL_ARGUMENT.sub(rf"\1{MASK}", without_secrets(text, secrets))
+    return _DOUBTFUL_ARGUMENT.sub(rf"\1{MASK}", _masked(text, {*secrets, *secrets_in(text)}))

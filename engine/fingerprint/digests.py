@@ -17,12 +17,7 @@ import xxhash
 from prefect_chunks.engine.fingerprint.databases import content_of
 from prefect_chunks.engine.fingerprint.scope import DATABASE, Scope, listing
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.redact import (
-    is_for_hashing,
-    is_secret_variable,
-    without_assigned,
-    without_secrets,
-)
+from prefect_chunks.storage.redact import is_left_out, without_assigned, without_secrets
 
 ABSENT = "absent"
 SETTINGS = re.compile(r".*(\.(json|ya?ml|toml|ini|cfg|pem|env)|(key|token|secret)(\.txt)?)$").match
@@ -76,7 +71,7 @@ class Digests:
         """As settings classes read it: in any case, and with `NAME__PART`. `APP_` is `APP_*`."""
         start, every = name if name.endswith("_") else f"{name}__", self.scope.project.environment()
         found = [(k, v) for k, v in every.items() if f"{k.upper()}__".startswith(start)]
-        counted = [(k, v) for k, v in found if is_for_hashing(k) or not is_secret_variable(k, v)]
+        counted = [(k, v) for k, v in found if not is_left_out(k, v, is_variable=True)]
         return digest({k: without_secrets(v) for k, v in counted})
 
     def _file(self, path: str, info: os.stat_result) -> str:

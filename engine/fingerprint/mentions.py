@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.syntax import Chain, chain_of, name_of
-from prefect_chunks.storage.redact import is_surely_secret
+from prefect_chunks.storage.redact import is_key_name
 
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
@@ -76,7 +76,7 @@ class Mentions:
             case ast.If(test, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
                 self.flags.update(os.path.normpath(_spell(n, look_up)) for n in ast.walk(test))
                 return
-            case ast.keyword(keyword) if is_surely_secret(keyword, "any"):
+            case ast.keyword(keyword) if is_key_name(keyword):
                 return
             case ast.Subscript(source, key) | ast.Call(ast.Attribute(source, "get"), [key, *_]):
                 keys = self.variables if name_of(source) == "environ" else self.keys

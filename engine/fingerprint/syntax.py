@@ -12,7 +12,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from prefect_chunks.storage.redact import MASK, is_surely_secret, without_secrets
+from prefect_chunks.storage.redact import MASK, is_key_name, is_left_out, without_secrets
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Chain = tuple[str, ...]
@@ -91,7 +91,7 @@ def normal(node: Any, name: object = "") -> Any:
             return [normal(item) for item in node]
         case ast.Constant(value):
             hidden = without_secrets(value) if isinstance(value, str) else value
-            return MASK if is_surely_secret(name, value) else ascii(hidden)
+            return MASK if is_left_out(name, value) else ascii(hidden)
         case ast.Expr(ast.Constant(str(text))):
             return text.split()  # A docstring, which can be a prompt. Formatters indent it anew.
         case ast.Dict(keys, values):
@@ -133,7 +133,7 @@ def chains(node: ast.AST, with_keys: bool = False) -> Iterator[Chain]:
         yield chain
         for default in getattr(node, "args", [])[1:]:
             yield from chains(default, with_keys)
-    elif not (isinstance(node, ast.keyword) and is_surely_secret(node.arg, "key")):
+    elif not (isinstance(node, ast.keyword) and is_key_name(node.arg)):
         for child in ast.iter_child_nodes(node):
             yield from chains(child, with_keys)
 

@@ -86,7 +86,9 @@ class ValueHasher(ABC):
         self._seen: dict[int, tuple[Any, str]] = {}
         sources = cache(project.sources)
         self._spelled = cache(lambda pattern: any(map(re.compile(pattern).search, sources())))
-        self._hidden = {v for v in redact.environment_secrets(for_hashing=False) if not v.isalpha()}
+        self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
+        self._keys = self._hidden & redact.environment_secrets(redact.is_left_out)
+        """The environment's secrets, which are such under any name that they are given."""
 
     @abstractmethod
     def code(self, value: Any) -> Any:
@@ -105,9 +107,10 @@ class ValueHasher(ABC):
         kind = type(value)
         if is_scratch(value):
             return "scratch"
-        if redact.is_surely_secret(name, value) or (kind is str and value in self._hidden):
+        if redact.is_hidden(name, value) or (kind is str and value in self._hidden):
             self.secrets.update(redact.secrets_in(value, "secret"))
-            if not redact.is_for_hashing(name):
+            is_key = kind is str and value in self._keys
+            if redact.is_left_out(name, redact.SecretText(value) if is_key else value):
                 return redact.MASK
         if kind is str and "://" in value:
             self.secrets.update(redact.secrets_in(value))

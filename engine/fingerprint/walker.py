@@ -34,6 +34,7 @@ from prefect_chunks.engine.fingerprint.values import (
     resolved,
 )
 from prefect_chunks.storage.checksums import digest
+from prefect_chunks.storage.redact import is_key_name, is_left_out
 
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
@@ -214,6 +215,7 @@ class Walker(ValueHasher):
                 chains.append((name,))
                 self.needed[names["__name__"], name] = names[name]
                 self.unseen.add(name)
+            chains += _words_as_keys(body, visible | closure)
             called = set(calls) - set(Counter(chains) - Counter(calls))
             self.reached.append(source)
         else:
@@ -379,6 +381,14 @@ def _queried(tree: ast.AST, names: Names) -> set[str]:
     words = query_words(tree, partial(look_up, names=names))
     tables = {w for w in words & names.keys() if hasattr(type(names[w]), "shape")}
     return tables | {word[1:] for word in words if word[0] == "@"} & names.keys()
+
+
+def _words_as_keys(tree: ast.AST, names: Names) -> list[Chain]:
+    """The variables that are passed as secrets, as in `api_key=TIER`, but hold other text."""
+    passed = (n for n in ast.walk(tree) if isinstance(n, ast.keyword) and is_key_name(n.arg))
+    chains = (syntax.chain_of(keyword.value) for keyword in passed)
+    texts = {chain: text for chain in chains if type(text := look_up(chain, names)) is str}
+    return [chain for chain, text in texts.items() if not is_left_out("api_key", text.strip())]
 
 
 def _home(code: Any) -> str:

@@ -35,7 +35,7 @@ PROJECT = {
         import httpx, jinja2, numpy as np, pandas as pd, pydantic
         import helpers
 
-        API_KEY = "first-key"
+        API_KEY = "a1b2c3d4e5f6a1b2c3d4"
         HERE = Path(__file__).parent / "data"
         PATTERN = re.compile("[a-z]+")
         WEIGHTS = np.arange(5000) * 2
@@ -130,7 +130,7 @@ PROJECT = {
             return transform
 
         transform = functools.partial(make("?"), repeat=2)
-        fn_kwargs = {"style": "plain", "api_key": "secret-one"}
+        fn_kwargs = {"style": "plain", "api_key": "q8Zr2mXv7Lp4Tn9W"}
         """,
 }
 CHANGES = {
@@ -182,9 +182,9 @@ NO_CHANGES = {
     "an unrelated lambda": ("text[1]", "text[2]"),
     "an unread constant": ("UNUSED = 1", "UNUSED = 2"),
     "an unread argument": ("workers=2", "workers=8"),
-    "a rotated key": ("first-key", "second-key"),
+    "a rotated key": ("a1b2c3d4e5f6a1b2c3d4", "f6e5d4c3b2a1f6e5d4c3"),
     "a rotated header": ("Bearer abc", "Bearer xyz"),
-    "a rotated argument": ("secret-one", "secret-two"),
+    "a rotated argument": ("q8Zr2mXv7Lp4Tn9W", "k5Jf9sQa2Ue7Rg4V"),
     "a filled cache and log": (
         "fn_kwargs =",
         "CALLS.append(remember('warm'))\n        fn_kwargs =",

@@ -202,12 +202,12 @@ CASES = {
         "010",
     ),
     "a key from the environment": (
-        "model = Model('a', api_key='key-' + os.environ['CHOICE'])\n" + F + GO,
+        "model = Model('a', api_key='q8Zr2mXv7Lp4Tn9W' + os.environ['CHOICE'])\n" + F + GO,
         "ab",
         "00",
     ),
     "a key in a header": (
-        "import httpx\nmodel = httpx.Client(headers={'X-Api-Key': 'key-' + sys.argv[1]},"
+        "import httpx\nmodel = httpx.Client(headers={'X-Api-Key': 'q8Zr2mXv7Lp4Tn9W' + sys.argv[1]},"
         " base_url='http://a')\nrun(lambda row: model.base_url)",
         "ab",
         "00",
