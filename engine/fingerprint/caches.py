@@ -6,20 +6,11 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint.digests import Digests
 from prefect_chunks.engine.fingerprint.reads import describe
+from prefect_chunks.engine.fingerprint.state import holds_content
 from prefect_chunks.storage.errors import UsageError
 
 _filled: dict[str, tuple[Any, dict[str, str]]] = {}
 """By label, a cache that calls in this process have filled, and what they had read by then."""
-
-
-def _holds_content(cache: Any) -> bool:
-    """Counters, clocks and lists of notes do not."""
-    if hasattr(cache, "cache_info"):
-        return bool(cache.cache_info().currsize)
-    values = cache.values() if isinstance(cache, dict) else [cache]
-    return not isinstance(cache, list | set) and any(
-        not isinstance(value, int | float | None) for value in values
-    )
 
 
 @contextmanager
@@ -27,7 +18,7 @@ def watching(caches: Mapping[str, Callable[[], Any]], digests: Digests) -> Itera
     """Put this around calls in this process. `caches` gives each one's present value by its label."""
     for label in caches.keys() & _filled.keys():
         cache, reads = _filled[label]
-        if cache is not caches[label]() or not _holds_content(cache):
+        if cache is not caches[label]() or not holds_content(cache):
             del _filled[label]
         elif changed := [name for name, held in reads.items() if digests.of(name) != held]:
             raise UsageError(
@@ -39,5 +30,5 @@ def watching(caches: Mapping[str, Callable[[], Any]], digests: Digests) -> Itera
         yield
     finally:
         for label, look in caches.items():
-            if _holds_content(cache := look()):
+            if holds_content(cache := look()):
                 _filled[label] = cache, digests.last_reads | _filled.get(label, (None, {}))[1]

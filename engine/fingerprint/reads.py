@@ -1,13 +1,15 @@
 """Recording what a step's calls read beside their rows: files, folders and environment variables.
 
-A file binds one call if that call's values name it. Any other read binds the whole step, since
-behind a cache only the first call opens the prompt. What the step writes is never a read.
+A file binds one call if that call's values name it and no cache may keep it. Any other read binds
+the whole step, since behind a cache only the first call opens the prompt. What the step writes is
+never a read.
 """
 
 import os
 import re
 import sys
 import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -53,10 +55,8 @@ class Recorder:
         self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{name[5:]}/") for name in folders)
         self._by_value: dict[str, set[str]] = {}
         """The reads that each value has named, which bind any later call with that value too."""
-        self._cached: dict[str, set[str]] = {}
-        """If a cache may hold such reads, those of each pattern, in which `*` stands for the value."""
-        self._unsorted: set[str] = set()
-        """Likewise the reads of the calls that are still running."""
+        self._cached: set[str] = set()
+        """What was opened behind a cache. It binds the step, as any call may get it unseen."""
         self._opened: set[str] = set()
         """Files opened for update or found missing: each is a read until it changes, then a write."""
         self._classes = set(self.scope.definitions)
@@ -94,29 +94,23 @@ class Recorder:
     def stop(self, started: tuple[list[Any], Reads], seen: set[str]) -> Reads | None:
         """Call this after it. Empties `seen`, and returns the reads that bind only this call."""
         cells, reads = started
-        if not (seen or reads or self._by_value or self._unsorted):
+        if not (seen or reads or self._by_value):
             return None
         values = set(map(str, _flat(cells))) - self.scope.texts - {""}
         stems = {os.path.splitext(value)[0] for value in values if is_file_name(value)}
         values |= {*stems, *map(os.path.basename, stems)} - {""}  # As for a picture's caption.
         own = {seen.pop() for _ in range(len(seen))}
         self._sort_out(own - reads.keys(), values)
-        self._unsorted -= own
         bound = {*reads}.union(*(self._by_value.get(value, ()) for value in values))
-        running = self._unsorted - self._whole - self.scope.named.keys()
-        bound |= {name for name in running if _naming(values, name)}
-        for name in bound or running:
+        for name in bound:
             before, path = reads.get(name), self.scope.path_of(name)
             reads[name] = self._digest(name)
             if before not in (None, reads[name]):
                 self._writes.consider(path, is_new=before == ABSENT)
             if name in self._writes:
                 del reads[name]
-            elif reads[name] != ABSENT:
+            elif reads[name] != ABSENT and not (self.scope.has_warm_cache and name in self._cached):
                 self._named -= {n for n, at in self.scope.folders.items() if fits(path, [at])}
-        for pattern, names in self._cached.copy().items():
-            if names.isdisjoint(reads):  # The call may have got one by another value.
-                self._whole |= self._cached.pop(pattern, names)
         return reads or None
 
     def reads(self) -> Reads:
@@ -135,8 +129,8 @@ class Recorder:
             for name in {*self._named, *opened}:
                 self._check_unseen(name)
             self._next_check = began + 20 * (time.monotonic() - began - 0.05)  # For a large folder.
-        names = [name for name in sorted(self._whole | self._named) if name not in self._writes]
-        return {name: self._first[name] for name in names if name in self._first}
+        names = sorted(self._whole | self._named | self._cached)
+        return {n: self._first[n] for n in names if n not in self._writes and n in self._first}
 
     def variables(self) -> Reads:
         """The environment variables that it has read and not set, as they were at first."""
@@ -183,8 +177,16 @@ class Recorder:
                 guessed = self.scope.guessed if os.path.lexists(path) else ()
                 self._named -= {n for n in guessed if fits(path, [self.scope.path_of(n)])}
                 self._bind(name, seen)
-                if self.scope.has_keyed_cache and events.current_call.get():
-                    self._unsorted.add(name)
+                if module.startswith("jinja2") or self._is_filling_cache():
+                    self._cached.add(name)
+
+    def _is_filling_cache(self) -> bool:
+        """Whether one of the step's functions that fill a cache has led to the present read."""
+        fillers, owns = self.scope.cache_fillers, self.scope.project.owns
+        frames = (frame for frame, _ in traceback.walk_stack(None)) if fillers else ()
+        return any(
+            f.f_code.co_name in fillers and owns(f.f_globals.get("__name__")) for f in frames
+        )
 
     def _may_be_read(self, path: str) -> bool:
         return not (os.path.lexists(path) or os.path.normpath(path) in self.scope.mentions.flags)
@@ -220,10 +222,6 @@ class Recorder:
         for name in names - self._whole:
             for value in naming[name]:
                 self._by_value.setdefault(value, set()).add(name)
-            if self.scope.has_keyed_cache:
-                parts = "|".join(map(re.escape, naming[name]))
-                pattern = re.sub(rf"(?<=[:/])({parts})(?=[./]|$)", "*", name)
-                self._cached.setdefault(pattern, set()).add(name)
         for name in names & self._whole & self._opened if len(self._whole) > _MOST_MISSING else ():
             self._whole.discard(name)
             pattern = self.scope.name_of(

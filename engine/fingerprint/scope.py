@@ -18,7 +18,7 @@ from prefect_chunks.engine.fingerprint import modules
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.databases import Statements, files_in_sql, tables_of
 from prefect_chunks.engine.fingerprint.mentions import anywhere
-from prefect_chunks.engine.fingerprint.state import may_cache_by_key
+from prefect_chunks.engine.fingerprint.state import cache_fillers, holds_content
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
@@ -48,7 +48,10 @@ class Scope:
         self.texts = found.texts | self.mentions.texts.keys()
         self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
         caches = [look() for look in found.caches.values()]
-        self.has_keyed_cache = "jinja2" in found.packages or may_cache_by_key(found.reached, caches)
+        self.cache_fillers = cache_fillers(found.reached, caches)
+        self.has_warm_cache = any(map(holds_content, caches))
+        """Whether a call may get a file that was opened before the run."""
+        self._has_keyed_cache = bool(self.cache_fillers) or "jinja2" in found.packages
         outputs = self.mentions.outputs("python", "native")
         self.outputs = {path for path in outputs if re.search(r"[^*]/[^/]*$", path)}
         """The patterns of the files that the code only writes, where it spells their folder."""
@@ -121,7 +124,7 @@ class Scope:
         patterns = {text for text in loaded if os.path.splitext(text)[0].strip("*._-")}
         files = {file for pattern in here | in_folders for file in _filled_in(pattern, texts)}
         # A cache that was filled before the run hides some of the files that Python opens.
-        return files, patterns if self.has_keyed_cache else patterns | in_folders
+        return files, patterns if self._has_keyed_cache else patterns | in_folders
 
     def tables(self) -> set[str]:
         """What the step only reads of the databases that it may write, which cannot count whole."""

@@ -6,7 +6,7 @@ It goes by name alone, so two things with one name are judged together, and in d
 import ast
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -22,7 +22,7 @@ _HARMLESS = (
 )
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "query", "sql", "execute", "evaluate"}
 _IS_CACHED = re.compile(r"@\S*cache.*\n.*def \w+\(\w").search
-_STORED_BY_KEY = re.compile(r"([\w.]+)(?:\.setdefault\(|\[[^'].*\] = )").findall
+_STARTS_TASK = re.compile(r"to_thread|create_task|ensure_future|gather").search
 _LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
 _EMPTY = f"{CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
 _VARYING = re.compile(
@@ -145,17 +145,47 @@ def is_varying(node: ast.expr) -> bool:
     return bool(_VARYING.search(ast.unparse(node)))
 
 
-def may_cache_by_key(functions: Iterable[Function], caches: Iterable[Any]) -> bool:
-    """Whether a call may get what an earlier one has stored under some argument or key."""
+def holds_content(cache: Any) -> bool:
+    """Counters, clocks and lists of notes do not."""
+    if hasattr(cache, "cache_info"):
+        return bool(cache.cache_info().currsize)
+    values = cache.values() if isinstance(cache, dict) else [cache]
+    return not isinstance(cache, list | set) and any(
+        not isinstance(value, int | float | None) for value in values
+    )
+
+
+def cache_fillers(functions: Sequence[Function], caches: Iterable[Any]) -> set[str]:
+    """The names of the functions whose reads a later call may get back under some argument or key."""
     wrapped = filter(inspect.isfunction, (getattr(cache, "__wrapped__", None) for cache in caches))
-    takes_key = any(function.__code__.co_argcount for function in wrapped)
-    return takes_key or any(map(_stores_by_key, map(ast.unparse, functions)))
+    found = {function.__code__.co_name for function in wrapped if function.__code__.co_argcount}
+    titles = {function: getattr(function, "name", "<lambda>") for function in functions}
+    for function, title in titles.items():
+        source, given = ast.unparse(function), {arg.arg for arg in function.args.args}
+        if (stored := {*_stored_by_key(function, source, given)}) or _IS_CACHED(source):
+            found.add(title)
+            if _STARTS_TASK(source):  # What runs there has no caller on its stack.
+                found |= _names(function) & {*titles.values()}
+            # As in `put(key, value)`, whose caller has read the value.
+            if stored & given or (stored and " return " not in source):
+                found.update(titles[f] for f in titles if title in _names(f, ast.Call))
+    return found
 
 
-def _stores_by_key(source: str) -> bool:
-    """Other than in a container that the function makes for itself."""
-    own = () if " global " in source else re.findall(r"(?m)^ +(\w+)(?:: .*)? = (?!self)", source)
-    return bool(_IS_CACHED(source) or {*_STORED_BY_KEY(source)}.difference(own))
+def _stored_by_key(function: Function, source: str, given: set[str]) -> Iterator[str]:
+    """The variables, or "" for other values, that it puts under a computed key in a lasting container."""
+    own = {*re.findall(r"(?m)^ +(\w+)(?:: .*)? = (?!self)", "" if " global " in source else source)}
+    own |= given.intersection(re.findall(r"(?m)^ +return (\w+)$", source))  # As a row is.
+    for node in ast.walk(function):
+        match node:
+            case (
+                ast.Assign([*_, ast.Subscript(held, key)], value)
+                | ast.Assign([ast.Subscript(held, key), *_], value)
+                | ast.Call(ast.Attribute(held, "setdefault"), [key, value])
+            ) if ast.unparse(held) not in own and type(getattr(key, "value", 0)) is not str:
+                yield from (
+                    getattr(part, "id", "") for part in getattr(value, "elts", []) or [value]
+                )
 
 
 def _uses_in(trees: Iterable[ast.AST]) -> list[Uses]:

@@ -99,7 +99,8 @@ def test_a_file_behind_a_cache_binds_every_row_that_names_it(load):
     rows = [table(n, n) | {"at": at} for at, n in enumerate([5, 6, 5, 6, 6])]
     assert outcome(rows, f, workers=1) == (5, [5, 6, 5, 6, 6])
     table(5, 1)
-    assert outcome(rows, f, workers=1) == (2, [1, 6, 1, 6, 6])
+    assert outcome(rows, f, workers=1) == (5, [1, 6, 1, 6, 6])
+    assert outcome([*rows, table(7, 7) | {"at": 5}], f) == (1, [1, 6, 1, 6, 6, 7])
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,56 @@ def test_a_file_behind_a_cache_binds_the_rows_that_get_it_by_another_value(load,
     assert outcome(rows, f, workers=1) == (2, [1, 1])
     table("en", 2)
     assert outcome(rows, f, workers=1) == (2, [2, 2])
+
+
+SECOND_FILE = {
+    "a decorator": "read = functools.cache(v)",
+    "a dict": "def read(n):\n if n not in HELD: HELD[n] = v(n)\n return HELD[n]",
+    "a setter": "def keep(n, value): HELD[n] = value\n"
+    "def read(n):\n if n not in HELD: keep(n, v(n))\n return HELD[n]",
+    "a thread": "async def get(n):\n if n not in HELD: HELD[n] = await asyncio.to_thread(v, n)\n"
+    " return HELD[n]\ndef read(n): return asyncio.run(get(n))",
+    "templates": "import jinja2\nENV = jinja2.Environment(loader=jinja2.FileSystemLoader('tables'))\n"
+    "def read(n): return int(ENV.get_template(f'{n}.csv').render()[2:])",
+}
+
+
+@pytest.mark.parametrize("cache", SECOND_FILE)
+def test_a_row_that_names_one_cached_file_is_bound_by_a_second(load, cache):
+    f = load(
+        "import asyncio\nHELD = {}\ndef v(n): return int(open(f'tables/{n}.csv').read()[2:])\n"
+        f"{SECOND_FILE[cache]}\n"
+        "def f(row): return {'v': read(row['lang']) + read(row['region'][:2])}"
+    )
+    rows = [{"lang": "en", "region": "en-GB"}, {"lang": "de", "region": "en-US"}]
+    table("en", 1), table("de", 10)
+    assert outcome(rows, f) == (2, [2, 11])
+    table("en", 2)
+    assert plan(rows, f, "out").calls == 2
+
+
+def test_a_file_that_was_cached_before_the_run_counts_beside_those_that_rows_name(load):
+    table("en", 1), table("de", 10)
+    f = load(
+        "@functools.cache\ndef read(n): return int(open(f'tables/{n}.csv').read()[2:])\nread('en')\n"
+        "def f(row): return {'v': read(row['lang']) + read(row['region'][:2])}"
+    )
+    rows = [{"lang": "de", "region": "en-US"}]
+    assert outcome(rows, f) == (1, [11])
+    table("en", 2)
+    assert plan(rows, f, "out").calls == 1
+
+
+def test_a_cache_of_something_else_leaves_a_file_to_its_row(load):
+    f = load(
+        "@functools.cache\ndef scale(n): return n\ndef f(row, column='v'):\n"
+        " row[column] = int(open(f\"tables/{row['id']}.csv\").read()[2:] if row['id'] else 0) * scale(1)\n"
+        " return row"
+    )
+    rows = [table(n, n) for n in (0, 5, 6)]
+    outcome(rows, f)
+    table(6, 7)
+    assert plan(rows, f, "out").calls == 1
 
 
 def test_a_file_behind_a_cache_binds_the_calls_that_end_before_the_one_that_opened_it(load):
