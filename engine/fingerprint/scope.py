@@ -4,11 +4,14 @@ Native code opens files unseen, and a cache that was filled before the run opens
 step names counts as well as what it is seen to read.
 """
 
+import fcntl
 import glob
+import logging
 import os
 import re
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from stat import S_ISREG
@@ -95,6 +98,7 @@ class Scope:
         files = map(self.project.local, filter(is_file_name, paths))
         self._in_cache = {p for p in files if p.startswith(f"{self.project.root}/.cache/")}
         """The files that it names in the project's `.cache`, the rest of which is left out."""
+        self.ignored |= _open_logs() - {*map(self.project.local, paths)}
         logs = {path for path in paths if path.endswith(".log")} - queried
         self.named = {
             self.name_of(path): any(self.files(self.project.local(path)))
@@ -160,7 +164,8 @@ class Scope:
         except OSError, ValueError:
             inside = glob.glob(path, recursive=True) if "*" in path else []
         for entry in sorted(inside):
-            if path.endswith("*.log") or self.counts_in_folder(entry):
+            is_log = "*" in path and path.endswith(".log") and entry not in self.ignored
+            if is_log or self.counts_in_folder(entry):
                 yield from self.files(entry, is_top=False)
 
 
@@ -183,6 +188,19 @@ def listing(url: str, options: Mapping[str, Any]) -> tuple[Folder, dict[str, Sta
     parent, name = open_parent(url, options)
     stat, folder = parent.url != "s3://" and parent.stat(name), open_folder(url, options)
     return (parent, {name: stat}) if stat else (folder, folder.list())
+
+
+def _open_logs() -> set[str]:
+    """The files of this process's output and log handlers, and any `.log` that it is appending to."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    found = {h.baseFilename for h in handlers if isinstance(h, logging.FileHandler)}
+    for link in glob.glob("/proc/self/fd/*"):
+        with suppress(OSError):  # It was closed meanwhile.
+            number, path = int(os.path.basename(link)), os.readlink(link)
+            is_appended = path.endswith(".log") and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND
+            found.update([path] if number in (1, 2) or is_appended else [])
+    return found
 
 
 def _filled_in(pattern: str, texts: Container[str]) -> Iterator[str]:

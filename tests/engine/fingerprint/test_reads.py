@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import json
+import logging
 import os
 import shutil
 import socket
@@ -11,7 +12,8 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 from jobs import run, script
@@ -197,6 +199,26 @@ def test_a_dict_that_a_call_makes_for_itself_is_no_cache(load):
     outcome(rows, f)
     table(6, 7)
     assert outcome(rows, f) == (1, [5, 7, None])
+
+
+@pytest.mark.parametrize("way", ["a handler", "an open file", "redirected output"])
+def test_the_jobs_own_log_is_not_among_those_that_the_step_lists(load, way):
+    f = load("def f(row): return {'v': sum('BAD' in p.read_text() for p in Path().glob('*.log'))}")
+    with ExitStack() as stack:
+        log = stack.enter_context(open("job.log", "a" if way == "an open file" else "w"))
+        if way == "a handler":
+            logging.root.addHandler(handler := logging.FileHandler("job.log", "w", delay=True))
+            stack.callback(handler.close)
+            stack.callback(logging.root.removeHandler, handler)
+        elif way == "redirected output":
+            stack.callback(os.close, before := os.dup(2))
+            stack.callback(os.dup2, before, 2)
+            os.dup2(log.fileno(), 2)
+        assert outcome(range(1), f) == (1, [0])
+        print("done", file=log, flush=True)
+        assert plan(range(1), f, "out").calls == 0
+        Path("server.log").write_text("BAD")
+        assert outcome(range(1), f) == (1, [1])
 
 
 def test_a_secret_that_counts_is_still_not_shown(load):
