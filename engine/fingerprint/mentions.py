@@ -16,7 +16,6 @@ _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expa
 _PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
 # A word under such a key, or one that is only compared, is not the folder of that name.
 _LABELS = "type|role|kind|source|split|label|status|category|task"
-_QUERIES = {"sql", "query", "eval", "execute"}
 _SAVES = re.compile(
     r"^(?!.*\.(load|read)\w*$).*"
     r"(imwrite|^(sf|soundfile)\.write|(?<![a-z])write_|Writer$|\b(save|export|sink_|to_parq))"
@@ -142,20 +141,6 @@ class Mentions:
 
 def _is_word(node: ast.AST | None, pattern: str = r"\w+") -> bool:
     return isinstance(node, ast.Constant) and bool(re.fullmatch(pattern, str(node.value)))
-
-
-def query_words(tree: ast.AST, look_up: LookUp) -> set[str]:
-    """The words by which a query of DuckDB or pandas may name a variable."""
-    nodes, local = list(ast.walk(tree)), dict[Chain, str]()
-
-    def spell(node: ast.AST) -> str:
-        return _spell(node, lambda chain: local.get(chain) or look_up(chain))
-
-    for node in (node for node in nodes if isinstance(node, ast.Assign)):
-        target = chain_of(node.targets[0])
-        local[target] = f"{local.get(target, '')} {spell(node.value)}"
-    calls = (n for n in nodes if isinstance(n, ast.Call) and n.args and name_of(n) in _QUERIES)
-    return {word for call in calls for word in re.findall(r"@?\w+", spell(call.args[0]))}
 
 
 def anywhere(text: str) -> str:

@@ -22,6 +22,8 @@ _HARMLESS = (
 )
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "query", "sql", "execute", "evaluate"}
 _IS_CACHED = re.compile(r"@\S*cache.*\n.*def \w+\(\w").search
+# Local variables, other than those that may be another name for a lasting container.
+_MADE_HERE = re.compile(r"(?im)^ +(\w+)(?:: .*)? = (?!self|.*cache|[\w.]+(?:\[.*\])?$)").findall
 _STARTS_TASK = re.compile(r"to_thread|create_task|ensure_future|gather").search
 _LOGS_TO = r"^({0}\.write\(|json\.dump\(.*, {0}\b|print\(.*file={0}\b)"
 _EMPTY = f"{CLOCKS}|dict|list|set|int|collections|Counter|defaultdict|deque|OrderedDict|datetime"
@@ -174,7 +176,7 @@ def cache_fillers(functions: Sequence[Function], caches: Iterable[Any]) -> set[s
 
 def _stored_by_key(function: Function, source: str, given: set[str]) -> Iterator[str]:
     """The variables, or "" for other values, that it puts under a computed key in a lasting container."""
-    own = {*re.findall(r"(?m)^ +(\w+)(?:: .*)? = (?!self)", "" if " global " in source else source)}
+    own = set() if " global " in source else set(_MADE_HERE(source))
     own |= given.intersection(re.findall(r"(?m)^ +return (\w+)$", source))  # As a row is.
     for node in ast.walk(function):
         match node:

@@ -17,7 +17,7 @@ from typing import Any
 
 from prefect_chunks.engine.fingerprint import schemas, settings, syntax
 from prefect_chunks.engine.fingerprint.getters import of_getters
-from prefect_chunks.engine.fingerprint.mentions import Mentions, query_words
+from prefect_chunks.engine.fingerprint.mentions import Mentions
 from prefect_chunks.engine.fingerprint.methods import Used, attributes_used
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
@@ -39,6 +39,7 @@ from prefect_chunks.storage.redact import is_key_name, is_left_out
 _SPECIAL = re.compile("__(?!doc__|getattr__).*")
 _SESSION = re.compile("_.*|In|Out|exit|quit|get_ipython|open")  # What IPython adds.
 _PARSES_ARGUMENTS = re.compile("parse_(known_)?args").match
+_QUERIES = {"sql", "query", "eval", "execute"}
 _HOLDERS = ("__wrapped__", "registry", "retry")
 _DATA = ("builtins", "collections", "datetime", "uuid", "random", "itertools", "pathlib")
 VARIES = (
@@ -377,8 +378,16 @@ class Walker(ValueHasher):
 
 
 def _queried(tree: ast.AST, names: Names) -> set[str]:
-    """The variables that a query reads by itself: any after pandas' `@`, and any table."""
-    words = query_words(tree, partial(look_up, names=names))
+    """The variables that a query may read by itself: any after pandas' `@`, and any table.
+
+    In a function that runs a query, every text is taken for a part of it.
+    """
+    nodes = list(ast.walk(tree))
+    if not any(isinstance(node, ast.Call) and syntax.name_of(node) in _QUERIES for node in nodes):
+        return set()
+    values = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    values += [look_up(chain, names) for chain in syntax.chains(tree)]
+    words = {word for text in values if type(text) is str for word in re.findall(r"@?\w+", text)}
     tables = {w for w in words & names.keys() if hasattr(type(names[w]), "shape")}
     return tables | {word[1:] for word in words if word[0] == "@"} & names.keys()
 

@@ -128,6 +128,7 @@ def test_a_file_behind_a_cache_binds_the_rows_that_get_it_by_another_value(load,
 SECOND_FILE = {
     "a decorator": "read = functools.cache(v)",
     "a dict": "def read(n):\n if n not in HELD: HELD[n] = v(n)\n return HELD[n]",
+    "an alias": "def read(n):\n held = HELD\n if n not in held: held[n] = v(n)\n return held[n]",
     "a setter": "def keep(n, value): HELD[n] = value\n"
     "def read(n):\n if n not in HELD: keep(n, v(n))\n return HELD[n]",
     "a thread": "async def get(n):\n if n not in HELD: HELD[n] = await asyncio.to_thread(v, n)\n"
