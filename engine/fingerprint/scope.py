@@ -21,7 +21,7 @@ from prefect_chunks.engine.fingerprint import modules
 from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.databases import Statements, files_in_sql, tables_of
 from prefect_chunks.engine.fingerprint.mentions import anywhere
-from prefect_chunks.engine.fingerprint.state import cache_fillers, holds_content
+from prefect_chunks.engine.fingerprint.state import cache_fillers, filled_by_runs, holds_content
 from prefect_chunks.storage.access import options_for
 from prefect_chunks.storage.errors import UsageError
 from prefect_chunks.storage.folder import Folder, Stat, open_folder, open_parent
@@ -52,8 +52,9 @@ class Scope:
         self.functions = {getattr(node, "name", "<lambda>") for node in found.reached}
         caches = [look() for look in found.caches.values()]
         self.cache_fillers = cache_fillers(found.reached, caches)
-        self.has_warm_cache = any(map(holds_content, caches))
-        """Whether a call may get a file that was opened before the run."""
+        watched = {id(cache) for cache, _ in filled_by_runs.values()}
+        self.has_warm_cache = any(holds_content(c) for c in caches if id(c) not in watched)
+        """Whether a call may get a file that no run was seen to open."""
         self._has_keyed_cache = bool(self.cache_fillers) or "jinja2" in found.packages
         outputs = self.mentions.outputs("python", "native")
         self.outputs = {path for path in outputs if re.search(r"[^*]/[^/]*$", path)}

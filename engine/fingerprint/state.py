@@ -32,6 +32,9 @@ _VARYING = re.compile(
     r"|(?<!sorted\()\b(list|tuple|join|enumerate)\((set\(|\{[^:]*\}\))|^\[.* in set\("
 )
 
+filled_by_runs: dict[str, tuple[Any, dict[str, str]]] = {}
+"""By label, a cache that calls in this process have filled, and what they had read by then."""
+
 
 class Uses:
     """What the code of one function or module does with each name."""

@@ -164,6 +164,17 @@ def test_a_file_that_was_cached_before_the_run_counts_beside_those_that_rows_nam
     assert plan(rows, f, "out").calls == 1
 
 
+def test_each_new_file_behind_a_cache_that_earlier_runs_filled_costs_one_call(load):
+    f = load(
+        "@functools.cache\ndef text(n): return open(f'tables/{n}.csv').read()\n"
+        "def f(row): return {'v': text(row['id'])}"
+    )
+    rows = []
+    for n in (5, 6, 7):
+        rows.append(table(n, n))
+        assert outcome(rows, f)[0] == 1
+
+
 def test_a_cache_of_something_else_leaves_a_file_to_its_row(load):
     f = load(
         "@functools.cache\ndef scale(n): return n\ndef f(row, column='v'):\n"
