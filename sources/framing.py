@@ -62,15 +62,10 @@ def positions(data: Any, *wanted: int) -> Any:
     array = octets(data)
 
     def matches(at: int) -> Any:
-        return reduce(operator.ior, [array[at : at + _WINDOW] == byte for byte in wanted])
+        found = reduce(operator.ior, [array[at : at + _WINDOW] == byte for byte in wanted])
+        return found.nonzero()[0] + at
 
-    if len(array) <= _WINDOW:
-        return matches(0).nonzero()[0]
-    # Most bytes are none of them, so it is quicker to look at eight at a time first.
-    eights = np.concatenate([np.packbits(matches(at)) for at in range(0, len(array), _WINDOW)])
-    some = np.flatnonzero(eights != 0)
-    bits = np.flatnonzero(np.unpackbits(eights[some]).view(bool))
-    return some[bits >> 3] * 8 + (bits & 7)
+    return np.concatenate(list(map(matches, range(0, len(array) or 1, _WINDOW))))
 
 
 @cache

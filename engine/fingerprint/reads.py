@@ -252,7 +252,8 @@ class Recorder:
 
         So do those that differ only by an extension which the code spells, as a picture's mask does.
         """
-        texts = [t for t in _flat([cell]) if type(t) is str and is_file_name(t) and "://" not in t]
+        dotted = (text for text in _flat([cell]) if type(text) is str and "." in text[-12:])
+        texts = [text for text in dotted if is_file_name(text) and "://" not in text]
         scope = self.scope
         for path in {os.path.join(folder, t) for t in texts for folder in ("", *self._starts)}:
             local = scope.project.local(path)
@@ -288,5 +289,7 @@ def _flat(cells: Iterable[Any]) -> Iterator[Any]:
             yield cell
         elif type(cell) is dict and not cell.get("bytes"):
             yield from _flat(cell.values())
+        elif type(cell) is list and cell and type(cell[0]) is str and {*map(type, cell)} == {str}:
+            yield from cell  # The quick way for a batch's column of texts.
         elif type(cell) is list and cell and type(cell[0]) is not float:
             yield from _flat(c for c in cell if not (type(c) is list and c and type(c[0]) is int))
