@@ -31,9 +31,9 @@ def bucket(s3_server):
     return f"s3://{name}"
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
-    """An empty folder on disk, then one on S3."""
+    """An empty folder on disk, then one on S3. Against moto, those take a sixth of all the time."""
     return request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path / "place")
 
 
