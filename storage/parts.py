@@ -73,7 +73,7 @@ class Section(msgspec.Struct, frozen=True, omit_defaults=True):
     appended: Recipe = []
     """Set only for rows whose input has gone: what made them. Their ledger lists no calls."""
     first: int = 0
-    """How many rows of the step's input came before it. Kept results are put in order by this."""
+    """How many input rows of its split came before it. Kept results are put in order by this."""
 
 
 class Part(msgspec.Struct):

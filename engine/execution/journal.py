@@ -43,8 +43,6 @@ class Journal:
         self._prefix, self._failures = prefix, failures
         self._interval = _LOCAL_SECONDS if self._folder.is_local else _REMOTE_SECONDS
         self._collected: list[Results] = []
-        self._saved = 0
-        """How many of those are in files."""
         self._files: list[tuple[int, list[str], list[Results]]] = []
         self._saving_since: float | None = None
         # Two locks, so that finished rows do not pile up as Python objects while a save is synced.
@@ -70,7 +68,7 @@ class Journal:
         for call in calls:
             since = self._saving_since
             if since is not None and time.monotonic() - since > self._interval:
-                with self._saving:
+                with self._saving:  # Waits until that save has ended.
                     pass
             if not self._collected and (self.rows or self.tables):
                 self.collect()
@@ -113,10 +111,10 @@ class Journal:
                 self._saving_since = None
 
     def _save(self) -> None:
-        if not (unsaved := self.results()[self._saved :]):
+        saved = sum(len(held) for _, _, held in self._files)
+        if not (unsaved := self.results()[saved:]):
             return
         self._files.append((0, self._write(unsaved), unsaved))
-        self._saved += len(unsaved)
         while len(last := self._files[-_FILES_A_LEVEL:]) == _FILES_A_LEVEL:
             if last[0][0] != last[-1][0]:
                 break
