@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine.observer import Observer
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.lineage import CLAIM
 from prefect_chunks.engine.planning.store import ResultStore
+from prefect_chunks.engine.summary import log
 from prefect_chunks.storage.checksums import read_cache
 from prefect_chunks.storage.columns.hashes import ordinals
 from prefect_chunks.storage.errors import UpgradeError, UsageError
@@ -30,7 +30,7 @@ def _editing(
     output: Url, storage_options: StorageOptions, checkpoints: Url | None
 ) -> Iterator[tuple[Job, StepHistory]]:
     folder = find_job(output, storage_options, checkpoints).folder
-    with open_job(folder, Observer().waiting, checkpoints, storage_options) as (job, lease):
+    with open_job(folder, log, checkpoints, storage_options) as (job, lease):
         yield job, (history := StepHistory.read(job))
         lease.confirm()
         history.write(job)

@@ -30,7 +30,6 @@ def require_prices(spec: JobSpec) -> None:
 
 @contextmanager
 def recording_dollars(state: RunState, lease: Lease) -> Iterator[None]:
-    assert state.plan
     job, ended = state.plan.job, threading.Event()
 
     def record() -> None:

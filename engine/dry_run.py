@@ -3,29 +3,28 @@
 import math
 import sys
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prefect_chunks.engine import format_1
 from prefect_chunks.engine.costs import require_prices
 from prefect_chunks.engine.execution.executor import LocalExecutor
-from prefect_chunks.engine.execution.fanout import fan_out
+from prefect_chunks.engine.fanout import fan_out
 from prefect_chunks.engine.observer import Tasks
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.planning import reasons
-from prefect_chunks.engine.planning.accepting import accept_pending
+from prefect_chunks.engine.planning.accepting import accept_pending, refuse_paying_again
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.result import StepCounts
 from prefect_chunks.engine.run import step_config, workload
 from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState, StepState, may_spend
-from prefect_chunks.storage.errors import DamageError, SourceError, UsageError
+from prefect_chunks.storage.errors import DamageError, SourceError, UpgradeError, UsageError
 from prefect_chunks.storage.folder import Url, open_folder
 from prefect_chunks.storage.job import Job
 from prefect_chunks.storage.pending import waiting_for
-from prefect_chunks.storage.redact import redact
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class DryRun:
     code_version: str
     """The value of `version` that stands for the code of the first step as it is now."""
     refusal: str | None = None
-    """Why the run would not start."""
+    """Why the run would stop before its first call."""
     cost: float | None = None
     """Dollars, by what stored calls cost. None if no step has a cost, or one's is not known yet."""
     pending: list[str] = field(default_factory=list)
@@ -66,24 +65,26 @@ def plan(source: Any, transform: Any, output: Url, **options: Any) -> DryRun:
         tempfile.TemporaryDirectory() as scratch,
         closing(LocalExecutor(spec, inputs, open_folder(scratch), print)) as executor,
     ):
-        return _rehearse(Plan(spec, job, inputs, generation, executor), executor)
+        return _rehearse(Plan(spec, job, inputs, generation, executor))
 
 
-def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
-    state, refusal = RunState(plan.spec, plan=plan, reasons=reasons.of_input(plan)), None
-    try:
+def _rehearse(plan: Plan) -> DryRun:
+    state, executor = RunState(plan, reasons=reasons.of_input(plan)), plan.executor
+    refusals: list[str] = []
+    with _noting_refusal(refusals):
         plan.spec.refuse_foreign_export()
         require_prices(plan.spec)
         plan.check_input()
-        accept_pending(plan)
-    except (DamageError, SourceError, UsageError) as error:
-        refusal = str(error)
+        state.accepted = accept_pending(plan)
 
     chunks, counts, exact = plan.first_chunks(), {}, True
     is_priced = True
     unknown = 0.0  # Rows that earlier steps have yet to make.
     for identity in plan.steps:
         state.steps.append(step := StepState(plan.of_step(identity, chunks), executor.shared))
+        if exact:  # Else the step's rows are not all known yet.
+            with _noting_refusal(refusals):
+                refuse_paying_again(plan, step.plan, identity in state.accepted)
         state.reasons += [plan.label(identity, why) for why in reasons.of_step(plan, identity)]
         if step.plan.accepted:
             state.reasons.append(plan.label(identity, "earlier results are kept, as accepted"))
@@ -99,10 +100,10 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
         if identity is plan.steps[-1]:
             break
         if step.plan.todo:  # The next step's keys need this one's stored results in today's order.
-            config = step_config(plan, step.plan, executor.cache, executor.scratch, "0" * 8)
+            config = step_config(plan, step.plan, executor.scratch, "0" * 8)
             work = workload(step.plan, identity.step, replace(config, dry=True))
             with executor.running(replace(work, calls=0, size=0)) as slots:
-                fan_out(state, slots, Tasks(), executor.shared, lambda: None)
+                fan_out(state, slots, Tasks(), lambda: None)
         exact = exact and not step.plan.calls
         missing = (
             step.rows - sum(outcome.rows for outcome in step.outcomes.values()) - step.rows_stored
@@ -112,8 +113,6 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
 
     calls = sum(step.calls for step in counts.values())
     costs = [step.cost for step in counts.values() if step.cost is not None]
-    if calls and plan.needs_upgrade:
-        refusal = refusal or str(format_1.stop(redact(plan.spec.output)))
     return DryRun(
         rows=state.steps[0].rows,
         chunks=sum(len(step.plan.chunks) for step in state.steps),
@@ -124,10 +123,18 @@ def _rehearse(plan: Plan, executor: LocalExecutor) -> DryRun:
         exact=exact,
         reasons=reasons.shortened(state.reasons),
         code_version=plan.steps[0].code_version,
-        refusal=refusal,
+        refusal=next(iter(refusals), None),
         cost=sum(costs) if costs and is_priced else None,
         pending=waiting_for(plan.job),
     )
+
+
+@contextmanager
+def _noting_refusal(refusals: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (DamageError, SourceError, UpgradeError, UsageError) as error:
+        refusals.append(str(error))
 
 
 def _rows_a_row(plan: Plan, step: StepState, missing: int) -> float:

@@ -67,7 +67,7 @@ class Observer:
     how_to_resume = "run the same job again"
 
     def __init__(self) -> None:
-        self.run_id = secrets.token_hex(16)
+        self.run_id, self.started = secrets.token_hex(16), time.time()
 
     def log(self, message: str, level: int = logging.INFO) -> None:
         log(message, level)
@@ -121,6 +121,8 @@ class Observer:
     def published(self, state: RunState) -> None:
         """The job has a new version."""
 
-    def ended(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
-        if result:
-            self.log(summary(result, state.started, in_dollars(state)))
+    def finished(self, state: RunState, result: Result) -> None:
+        self.log(summary(result, self.started, in_dollars(state)))
+
+    def failed(self, state: RunState | None, error: BaseException) -> None:
+        """`state` is None if the run ended before it had a plan."""

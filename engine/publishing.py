@@ -3,8 +3,7 @@
 from contextlib import suppress
 
 from prefect_chunks.engine.appended import removed_columns, store_appended, with_appended_columns
-from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.execution.fanout import joined
+from prefect_chunks.engine.fanout import joined
 from prefect_chunks.engine.observer import Observer
 from prefect_chunks.engine.planning.accepting import settle
 from prefect_chunks.engine.planning.plan import Plan
@@ -22,16 +21,15 @@ from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.versions import Manifest
 
 
-def publish_run(state: RunState, lease: Lease, observer: Observer, executor: Executor) -> Result:
+def publish_run(state: RunState, lease: Lease, observer: Observer) -> Result:
     """Nothing that follows the commit can undo it."""
     plan, spec, options = state.plan, state.spec, state.spec.options
-    assert plan
-    job, inventory = plan.job, plan.store.inventory
+    job, inventory, executor = plan.job, plan.store.inventory, plan.executor
     before, published = job.history.head, False
     if before and plan.appended and not plan.source.rows:
         observer.log("The source has no rows, so there is nothing new to append.")
     else:
-        draft = _draft(state, plan, lease, observer.run_id)
+        draft = _draft(state, lease, observer.run_id)
         published = publish(job, lease, draft, inventory, options.keep_versions, executor.map)
         plan.history.removed = sorted(removed_columns(plan))
     head = job.history.head
@@ -83,8 +81,8 @@ def _is_plain(plan: Plan, head: Manifest) -> bool:
     return not any(s.reads or s.row_reads or s.errors or s.cost for s in sections)
 
 
-def _draft(state: RunState, plan: Plan, lease: Lease, run: str) -> Draft:
-    steps = [step.finished() for step in state.steps]
+def _draft(state: RunState, lease: Lease, run: str) -> Draft:
+    plan, steps = state.plan, [step.finished() for step in state.steps]
     schema = with_appended_columns(plan, joined(state).schema)
     appended = store_appended(plan, schema, lease.token) if plan.appended else None
     origins = to_checked_json(plan.origins.pieces)
@@ -98,7 +96,6 @@ def _counts(step: StepState) -> StepCounts:
 
 def result_of(state: RunState, published: bool) -> Result:
     plan, spec = state.plan, state.spec
-    assert plan
     version = None if spec.options.limit else plan.job.history.number
     head = plan.job.history.head if version else None
     chunks = [step.finished() for step in state.steps]

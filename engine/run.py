@@ -3,20 +3,24 @@
 Nothing here knows Prefect. The flow passes in its own `Tasks`, `Observer` and executor.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from prefect_chunks.engine import appended, format_1
+from prefect_chunks.engine import appended
 from prefect_chunks.engine.costs import recording_dollars, require_prices
 from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.execution.executor import Executor, LocalExecutor, Workload
-from prefect_chunks.engine.execution.fanout import fan_out
+from prefect_chunks.engine.fanout import fan_out
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.observer import Observer, Progress, Tasks
 from prefect_chunks.engine.planning import reasons
-from prefect_chunks.engine.planning.accepting import accept_pending, confirm_if_used
+from prefect_chunks.engine.planning.accepting import (
+    accept_pending,
+    confirm_if_used,
+    refuse_paying_again,
+)
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan, reads_of
@@ -33,7 +37,6 @@ from prefect_chunks.storage.job import Job, open_job
 from prefect_chunks.storage.lease import Lease
 from prefect_chunks.storage.ledger import Ledger
 from prefect_chunks.storage.parts import StoredChunk
-from prefect_chunks.storage.redact import redact
 from prefect_chunks.storage.versions import read_manifest
 from prefect_chunks.storage.wording import counted
 
@@ -51,75 +54,92 @@ def run_here(spec: JobSpec) -> Result:
 
 
 def run_job(spec: JobSpec, observer: Observer, tasks: Tasks, make_executor: MakeExecutor) -> Result:
-    state = RunState(spec, observer.how_to_resume)
+    state = None
     try:
-        with ExitStack() as exits:
-            result = _run(state, observer, tasks, make_executor, exits)
+        with _holding_job(spec, observer, make_executor) as (plan, lease):
+            state = RunState(plan, observer.how_to_resume)
+            _check(state, observer)
+            with recording_dollars(state, lease):
+                _run_steps(state, observer, tasks, lease)
+                if spec.options.limit:
+                    result = result_of(state, published=False)
+                else:
+                    result = publish_run(state, lease, observer)
     except BaseException as error:
-        observer.ended(state, None, error)
+        observer.failed(state, error)
         raise
-    observer.ended(state, result, None)
+    observer.finished(state, result)
     return result
 
 
-def _run(
-    state: RunState, observer: Observer, tasks: Tasks, make_executor: MakeExecutor, exits: ExitStack
-) -> Result:
-    spec, options = state.spec, state.spec.options
+@contextmanager
+def _holding_job(
+    spec: JobSpec, observer: Observer, make_executor: MakeExecutor
+) -> Iterator[tuple[Plan, Lease]]:
+    """Wait for any other run of the job to end, and plan this one."""
+    options = spec.options
     spec.refuse_foreign_export()
     require_prices(spec)
     inputs = spec.inputs
     seen = _published_generation(spec) if options.refresh else ""
     holding = open_job(spec.folder, observer.waiting, options.checkpoints, options.storage_options)
-    job, lease = exits.enter_context(holding)
-    if lease.waited and spec.paths:
-        inputs = spec.list_inputs()
-    generation, head = job.generation(), job.history.head
-    # A refresh that another run published while this one waited is the one that was asked for.
-    if options.refresh and not (lease.waited and head and head.generation != seen):
-        generation = job.refreshed_generation(observer.run_id)
+    with holding as (job, lease):
+        if lease.waited and spec.paths:
+            inputs = spec.list_inputs()
+        generation, head = job.generation(), job.history.head
+        # A refresh that another run published while this one waited is the one that was asked for.
+        if options.refresh and not (lease.waited and head and head.generation != seen):
+            generation = job.refreshed_generation(observer.run_id)
+        with closing(make_executor(job, lease, inputs)) as executor:
+            yield Plan(spec, job, inputs, generation, executor), lease
 
-    executor = exits.enter_context(closing(make_executor(job, lease, inputs)))
-    state.plan = plan = Plan(spec, job, inputs, generation, executor)
+
+def _check(state: RunState, observer: Observer) -> None:
+    """Raise if the run must not start, and carry out any `accept`."""
+    plan = state.plan
     plan.check_input()
     for notice in appended.notices(plan):
         observer.warn(notice)
     state.reasons = reasons.of_input(plan)
     was_asked = bool(plan.history.accepting)
-    try:
-        accepted = accept_pending(plan)
-    except UsageError:
-        plan.write_history()
-        raise
-    if was_asked and not accepted:
+    with _using_up_accept(plan):
+        state.accepted = accept_pending(plan)
+    if was_asked and not state.accepted:
         observer.warn(reasons.NOTHING_TO_ACCEPT)
 
-    exits.enter_context(recording_dollars(state, lease))
+
+def _run_steps(state: RunState, observer: Observer, tasks: Tasks, lease: Lease) -> None:
+    plan = state.plan
     chunks, planned = plan.first_chunks(), list[str]()
     for identity in plan.steps:
-        step = StepState(plan.of_step(identity, chunks), executor.shared)
+        step = StepState(plan.of_step(identity, chunks), plan.executor.shared)
         state.steps.append(step)
         planned += step.plan.keys
         confirm_if_used(plan.history, step.plan)
-        _refuse_paying_again(plan, step.plan, identity in accepted)
-        _announce(state, plan, observer)
+        with _using_up_accept(plan):
+            refuse_paying_again(plan, step.plan, identity in state.accepted)
+        _announce(state, observer)
         if step.plan.todo:
             plan.history.keys = planned.copy()
             plan.history.last_step, plan.history.run = plan.steps[-1].fingerprint, lease.token[:8]
-        config = step_config(plan, step.plan, executor.cache, job.checkpoints, lease.token)
+        config = step_config(plan, step.plan, plan.job.checkpoints, lease.token)
         config = replace(config, filled=plan.columns_to_fill(step.plan))
         with serving(state, config, lease, observer.log) as ready:
-            _do_step(
-                state, plan, workload(step.plan, ready, config), observer, tasks, executor, lease
-            )
+            _do_step(state, workload(step.plan, ready, config), observer, tasks, lease)
         if identity is not plan.steps[-1]:
             chunks = plan.next_chunks(step.plan, step.finished())
     plan.history.keys = planned
     plan.write()
 
-    if options.limit:
-        return result_of(state, published=False)
-    return publish_run(state, lease, observer, executor)
+
+@contextmanager
+def _using_up_accept(plan: Plan) -> Iterator[None]:
+    """A run that stops to ask about an `accept` records that, so that the next one goes on."""
+    try:
+        yield
+    except UsageError:
+        plan.write_history()
+        raise
 
 
 def _published_generation(spec: JobSpec) -> str:
@@ -129,24 +149,8 @@ def _published_generation(spec: JobSpec) -> str:
         return ""
 
 
-def _refuse_paying_again(plan: Plan, step: StepPlan, was_accepted: bool) -> None:
-    """Stop before the first call where the user expects stored results to be used, and they are not."""
-    if step.calls and plan.needs_upgrade:
-        raise format_1.stop(redact(plan.spec.output))
-    head, name = plan.job.history.head, step.identity.step.name
-    is_whole = head and not plan.spec.options.limit
-    expected = sum(s.calls for s in head.sections if s.format == 1) if head and is_whole else 0
-    if step.calls and was_accepted and step.calls_reused < max(1, expected):
-        plan.write_history()
-        raise UsageError(
-            f"Only {step.calls_reused:,} of the results that were accepted for {name} fit today's rows, "
-            "because the input, the way it is read or the batch options differ too. The step made no "
-            f"call. Run again to make the other {step.calls:,}, or restore those and accept again."
-        )
-
-
-def _announce(state: RunState, plan: Plan, observer: Observer) -> None:
-    step = state.steps[-1].plan
+def _announce(state: RunState, observer: Observer) -> None:
+    plan, step = state.plan, state.steps[-1].plan
     identity, changes = step.identity, reasons.of_step(plan, step.identity)
     why = reasons.shortened([*changes, *(state.reasons if not identity.position else ())])
     state.reasons = [*state.reasons, *(plan.label(identity, change) for change in changes)]
@@ -164,9 +168,7 @@ def _announce(state: RunState, plan: Plan, observer: Observer) -> None:
         observer.warn(plan.label(identity, notice))
 
 
-def step_config(
-    plan: Plan, step: StepPlan, cache: str | None, into: Folder, token: str
-) -> StepConfig:
+def step_config(plan: Plan, step: StepPlan, into: Folder, token: str) -> StepConfig:
     identity, options = step.identity, plan.spec.options
     return StepConfig(
         identity.fingerprint,
@@ -178,7 +180,7 @@ def step_config(
         step.reads,
         into,
         plan.job.checkpoint_prefix(identity.fingerprint, token),
-        cache,
+        plan.executor.cache,
         plan.spec.secrets,
     )
 
@@ -189,16 +191,10 @@ def workload(plan: StepPlan, step: Step, config: StepConfig) -> Workload:
 
 
 def _do_step(
-    state: RunState,
-    plan: Plan,
-    work: Workload,
-    observer: Observer,
-    tasks: Tasks,
-    executor: Executor,
-    lease: Lease,
+    state: RunState, work: Workload, observer: Observer, tasks: Tasks, lease: Lease
 ) -> None:
-    step = state.steps[-1]
-    identity = step.plan.identity
+    plan, step = state.plan, state.steps[-1]
+    identity, executor = step.plan.identity, plan.executor
 
     def check_lease() -> None:
         lease.check()
@@ -216,7 +212,7 @@ def _do_step(
             note(step.plan.reads | now, finished=False)
             plan.write()  # Only now, when nothing can refuse the step any more.
             with observer.showing(Progress(step, plan.label(identity, ""))):
-                fan_out(state, slots, tasks, executor.shared, check_lease)
+                fan_out(state, slots, tasks, check_lease)
     step.end()
     _keep_unchanged_errors(step, plan)
     note(_require_steady_reads(step, identity), finished=True)

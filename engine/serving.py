@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine.execution.blocks import blocks, call_count
+from prefect_chunks.engine.chunks.blocks import blocks, call_count
 from prefect_chunks.engine.execution.calls import calls_of
 from prefect_chunks.engine.execution.context import StepConfig
-from prefect_chunks.engine.execution.fanout import over_budget
 from prefect_chunks.engine.execution.journal import new_name
 from prefect_chunks.engine.execution.reusing import Reused
+from prefect_chunks.engine.failing import over_budget
 from prefect_chunks.engine.state import RunState
 from prefect_chunks.engine.steps.definition import Function, Step
 from prefect_chunks.engine.steps.returns import table_of_returned
@@ -48,7 +48,6 @@ class _Outstanding:
     def __init__(
         self, state: RunState, config: StepConfig, lease: Lease, log: Callable[[str], None]
     ) -> None:
-        assert state.plan
         self._state, self._plan, self._step = state, state.plan, state.steps[-1]
         self._config, self._lease, self.log = config, lease, log
         self._identity, self._has_saved = self._step.plan.identity, False

@@ -1,11 +1,11 @@
 """A run's own account of itself. The server's list of tasks lags, so nothing is read from there."""
 
-import time
 from dataclasses import dataclass, field
 
 from prefect_chunks.engine.execution.chunk import Outcome
 from prefect_chunks.engine.execution.shared import Shared
 from prefect_chunks.engine.fingerprint.code import Fingerprint
+from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.engine.spec import JobSpec
@@ -118,18 +118,22 @@ class StepState:
 
 @dataclass(repr=False)
 class RunState:
-    spec: JobSpec
+    plan: Plan
     how_to_resume: str = ""
-    started: float = field(default_factory=time.time)
-    plan: Plan | None = None
     steps: list[StepState] = field(default_factory=list)
     """Those that the run has reached."""
+    accepted: list[Identity] = field(default_factory=list)
+    """The steps that an `accept` was carried out for."""
     reasons: list[str] = field(default_factory=list)
     """What is known to have changed."""
     likely_reason: str = ""
     """Why there are calls to make, where nothing is."""
     changes: Changes | None = None
     """What the new version has added and removed, if there is one and that was quick to count."""
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.plan.spec
 
     @property
     def cost(self) -> float:

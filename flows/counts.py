@@ -31,7 +31,6 @@ class _Stored:
 
 
 def counts_section(state: RunState, quote: Quoting) -> list[str]:
-    assert state.plan
     stored = [_stored(step, state.plan.job) for step in state.steps]
     calls = list(map(_of_calls, state.steps, stored, strict=True))
     chunks = list(map(_of_chunks, state.steps, stored, strict=True))

@@ -97,7 +97,7 @@ def map_chunks(*args: Any, **kwargs: Any) -> Any:
 
 def _run(spec: JobSpec, context: FlowRunContext) -> Result:
     assert context.flow_run
-    observer, cluster = FlowObserver(context.flow_run), spec.options.cluster
+    observer, cluster = FlowObserver(spec, context.flow_run), spec.options.cluster
     with runner_for(cluster) if cluster else nullcontext(context.task_runner) as runner:
 
         def make_executor(job: Job, lease: Lease, inputs: Sequence[Input]) -> Executor:

@@ -13,6 +13,7 @@ from prefect.events import emit_event
 
 from prefect_chunks.engine.observer import Observer, Progress
 from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState
 from prefect_chunks.flows.report import full_path, post_report
 
@@ -27,8 +28,10 @@ class BusyError(Exception):
 class FlowObserver(Observer):
     how_to_resume = "run the same job again, or press Retry in the Prefect UI"
 
-    def __init__(self, run: FlowRun) -> None:
+    def __init__(self, spec: JobSpec, run: FlowRun) -> None:
+        super().__init__()
         self.run_id, self._run, self._logger = str(run.id), run, get_run_logger()
+        self._spec = spec
         self._bar: _Bar | None = None
 
     def log(self, message: str, level: int = logging.INFO) -> None:
@@ -44,7 +47,6 @@ class FlowObserver(Observer):
         return [*super().displays(progress), self._bar.keep_updating]
 
     def published(self, state: RunState) -> None:
-        assert state.plan
         head, output = state.plan.job.history.head, full_path(state.spec.output)
         assert head
         emit_event(
@@ -63,12 +65,15 @@ class FlowObserver(Observer):
             },
         )
 
-    def ended(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
+    def finished(self, state: RunState, result: Result) -> None:
+        post_report(self._spec, state, result, None)
+        super().finished(state, result)
+
+    def failed(self, state: RunState | None, error: BaseException) -> None:
         if not isinstance(error, BusyError):
-            post_report(state, result, error)
-        if error and self._bar and self._bar.artifact:
+            post_report(self._spec, state, None, error)
+        if self._bar and self._bar.artifact:
             self._bar.update()  # Calls in flight have finished since the step was stopped.
-        super().ended(state, result, error)
 
 
 class _Bar:

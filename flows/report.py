@@ -10,6 +10,7 @@ from prefect.runtime import flow_run
 from prefect_chunks.engine import appended
 from prefect_chunks.engine.execution.failures import explain
 from prefect_chunks.engine.result import Result
+from prefect_chunks.engine.spec import JobSpec
 from prefect_chunks.engine.state import RunState
 from prefect_chunks.flows.counts import counts_section
 from prefect_chunks.flows.markdown import BLOCK_WIDTH, Quoting
@@ -29,12 +30,14 @@ _UNDERLINE = re.compile(r" +[~^]+")  # Of a traceback. It points at nothing once
 _LINE = BLOCK_WIDTH - 14  # Characters of inline code that fit after a label or a bullet.
 
 
-def post_report(state: RunState, result: Result | None, error: BaseException | None) -> None:
+def post_report(
+    spec: JobSpec, state: RunState | None, result: Result | None, error: BaseException | None
+) -> None:
     """Attach the report to the flow run. A failure to do so never changes how the run ends."""
     with suppress(Exception):
-        folder = str(state.spec.folder)
+        folder = str(spec.folder)
         name = re.sub(r"[^a-z0-9]+", "-", folder.rpartition("/")[2].lower()).strip("-")[:40]
-        report = _Report(state, result, error)
+        report = _Report(spec, state, result, error)
         key = f"report-{name}-{digest(folder)[:6]}"
         create_markdown_artifact(report.markdown(), key=key, description=report.title())
 
@@ -56,10 +59,16 @@ def title_of(result: Result) -> str:
 
 
 class _Report:
-    def __init__(self, state: RunState, result: Result | None, error: BaseException | None) -> None:
-        self.state, self.spec, self.result, self.error = state, state.spec, result, error
-        self.quote = Quoting(state.spec.secrets)
-        head = state.plan.job.history.head if state.plan else None
+    def __init__(
+        self,
+        spec: JobSpec,
+        state: RunState | None,
+        result: Result | None,
+        error: BaseException | None,
+    ) -> None:
+        self.spec, self.state, self.result, self.error = spec, state, result, error
+        self.steps, self.quote = state.steps if state else [], Quoting(spec.secrets)
+        head = state.plan.job.history.head if state else None
         # A run can fail after it has published, as when an export cannot be written.
         is_own = result.version is not None if result else head and head.run == flow_run.id
         self.version = head if is_own else None
@@ -95,21 +104,24 @@ class _Report:
         return [f"Output: {self.quote.inline(path, longest_word=_LINE)}"]
 
     def _rows(self) -> list[str]:
-        plan, changes = self.state.plan, self.state.changes
-        parts = list(appended.notices(plan)) if plan else []
+        if not self.state:
+            return []
+        parts, changes = list(appended.notices(self.state.plan)), self.state.changes
         if changes and self.version and self.version.version > 1:
             added, removed = counted(changes.added, "row"), f"{changes.removed:,}"
             parts.insert(0, f"Since the version before: {added} added, {removed} removed.")
         return parts
 
     def _counts(self) -> list[str]:
-        return counts_section(self.state, self.quote) if self.state.steps else []
+        return counts_section(self.state, self.quote) if self.state and self.steps else []
 
     def _changes(self) -> list[str]:
         def shown(reason: str) -> str:
             is_plain = _PROSE.fullmatch(reason) and max(map(len, reason.split())) <= _LINE
             return reason if is_plain else self.quote.inline(reason, 500, _LINE)
 
+        if not self.state:
+            return []
         changes, guess = self.state.reasons, self.state.likely_reason
         if not changes:
             return [f"There was work to do because {guess}."] if guess else []
@@ -135,12 +147,12 @@ class _Report:
         if len(lines) > 2 * _ERROR_END:  # The cause comes first, and what to do last.
             lines[_ERROR_END:-_ERROR_END] = ["… (the run's log has the lines between)"]
         parts = ["### Error", self.quote.block("\n".join(lines))]
-        if any(step.problems() for step in self.state.steps):
+        if any(step.problems() for step in self.steps):
             parts.append("Each failed chunk has its own error in the log of its task run.")
         return parts
 
     def _pending(self) -> list[str]:
-        if not (self.error and self.state.plan and any(s.service for s in self.spec.steps)):
+        if not (self.error and self.state and any(s.service for s in self.spec.steps)):
             return []
         self.state.plan.job.list_again()
         if not (waiting := waiting_for(self.state.plan.job)):
@@ -150,24 +162,26 @@ class _Report:
 
     def _timelines(self) -> list[str]:
         parts = []
-        for step in (step for step in self.state.steps if step.outcomes):
+        for step in (step for step in self.steps if step.outcomes):
             if len(self.spec.steps) > 1:
                 parts.append(self.quote.inline(step.name))
             parts.append(f"![Chunks over time]({timeline(step.outcomes)})")
         return ["### Chunks over time", *parts] if parts else []
 
     def _set_aside(self) -> list[str]:
+        if not self.state:
+            return []
         if self.version:
             chunks = self.version.results(self.spec.folder)
         else:
-            chunks = [saved for step in self.state.steps for saved in step.finished()]
+            chunks = [saved for step in self.steps for saved in step.finished()]
         return set_aside_section(self.state, chunks, bool(self.version), self.quote)
 
     def _output_chunks(self) -> list[StoredChunk]:
         if self.version:
             return self.version.saved(self.spec.folder)
-        reached_last = len(self.state.steps) == len(self.spec.steps)
-        return self.state.steps[-1].finished() if reached_last else []
+        reached_last = len(self.steps) == len(self.spec.steps)
+        return self.steps[-1].finished() if reached_last else []
 
     def _sample(self) -> list[str]:
         return sample_section(self.spec, self._output_chunks(), self.quote)

@@ -11,14 +11,13 @@ from typing import Any
 
 import msgspec
 
-from prefect_chunks.engine.execution.diagnosis import FinalError
 from prefect_chunks.engine.execution.spending import spend
 from prefect_chunks.engine.steps.service import Outstanding, Service
 from prefect_chunks.llm.batches import Batches
 from prefect_chunks.llm.provider import Json, Reply
 from prefect_chunks.llm.request import Request, digest_of
 from prefect_chunks.llm.unused import Unused
-from prefect_chunks.storage.errors import ChunksError, StorageError, UsageError
+from prefect_chunks.storage.errors import ChunksError, FinalError, StorageError, UsageError
 
 _OBJECTS_A_COLLECTION = 50_000
 

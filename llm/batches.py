@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from prefect_chunks.engine.execution.diagnosis import FinalError, diagnose, kind_of
+from prefect_chunks.engine.execution.diagnosis import diagnose, kind_of
 from prefect_chunks.engine.execution.failures import REFUSED
 from prefect_chunks.engine.steps.service import Answer, Outstanding
 from prefect_chunks.llm.provider import Batch, BatchState, Refusal
 from prefect_chunks.llm.request import Request, digest_of
 from prefect_chunks.llm.unused import Unused
 from prefect_chunks.storage.checksums import from_checked_json, to_checked_json
-from prefect_chunks.storage.errors import RunFailedError
+from prefect_chunks.storage.errors import FinalError, RunFailedError
 from prefect_chunks.storage.redact import redact
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0

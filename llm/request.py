@@ -9,12 +9,11 @@ from typing import Any
 import msgspec
 from pydantic import BaseModel, ValidationError
 
-from prefect_chunks.engine.execution.diagnosis import FinalError
 from prefect_chunks.engine.steps.service import plain
 from prefect_chunks.llm.prices import Prices
 from prefect_chunks.llm.provider import Json, Provider, Reply
 from prefect_chunks.storage.checksums import digest
-from prefect_chunks.storage.errors import ChunksError, UsageError
+from prefect_chunks.storage.errors import ChunksError, FinalError, UsageError
 from prefect_chunks.storage.redact import redact
 
 _BYTES_A_TOKEN = 3  # English has about 4, so estimates are on the high side.

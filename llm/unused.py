@@ -3,11 +3,11 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from prefect_chunks.engine.execution.diagnosis import FinalError
 from prefect_chunks.engine.steps.service import Answer, Outstanding
 from prefect_chunks.llm.provider import Reply
 from prefect_chunks.llm.request import Request, digest_of
 from prefect_chunks.storage.checksums import read_cache, to_checked_json
+from prefect_chunks.storage.errors import FinalError
 from prefect_chunks.storage.folder import Folder
 
 _Paid = tuple[Reply, float]

@@ -21,6 +21,10 @@ class InexactError(ChunksError, ValueError):
     """A value that no column can hold exactly."""
 
 
+class FinalError(ChunksError):
+    """One row's error, which another attempt would only repeat."""
+
+
 class SchemaConflictError(ChunksError, ValueError):
     """A column holds types that do not join."""
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.execution.blocks import Block
+from prefect_chunks.engine.chunks.blocks import Block
 from prefect_chunks.engine.steps.returns import MakeColumn, table_of_returned
 from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.ledger import Ledger, Results, Shape

@@ -11,18 +11,18 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.execution.blocks import Block, blocks, call_count
+from prefect_chunks.engine.chunks.blocks import Block, blocks, call_count
+from prefect_chunks.engine.chunks.index import Hit
+from prefect_chunks.engine.chunks.model import Chunk
+from prefect_chunks.engine.chunks.reading import read_slices
 from prefect_chunks.engine.execution.calls import calls_of
 from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.dispatch import Dispatcher
 from prefect_chunks.engine.execution.failures import Failures
 from prefect_chunks.engine.execution.journal import Journal, new_name
 from prefect_chunks.engine.execution.preview import Preview
-from prefect_chunks.engine.execution.reading import read_slices
 from prefect_chunks.engine.execution.reusing import Reused, with_own_calls
 from prefect_chunks.engine.execution.shared import Stopped
-from prefect_chunks.engine.planning.chunks import Chunk
-from prefect_chunks.engine.planning.index import Hit
 from prefect_chunks.engine.steps.merging import merge, require_lined_up
 from prefect_chunks.storage.columns.arrays import table_of
 from prefect_chunks.storage.columns.exact import blurred_columns, with_natural_types

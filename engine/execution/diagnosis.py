@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from prefect_chunks.storage.errors import ChunksError, InexactError
+from prefect_chunks.storage.errors import FinalError, InexactError
 
 _PROVIDER_SDKS = {"openai", "anthropic", "groq", "cerebras", "together"}
 _NO_MONEY = re.compile(
@@ -16,10 +16,6 @@ _NO_MONEY = re.compile(
 )
 _AWS_THROTTLED = re.compile(r"Throttl|SlowDown|(Throughput|Limit)Exceeded|TooManyRequests")
 Kind = Literal["transient", "throttled", "final", "fatal"]
-
-
-class FinalError(ChunksError):
-    """One row's error, which another attempt would only repeat."""
 
 
 @dataclass(frozen=True)

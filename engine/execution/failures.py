@@ -4,7 +4,7 @@ import json
 import traceback
 from collections.abc import Collection, Sequence
 
-from prefect_chunks.engine.execution.blocks import Block
+from prefect_chunks.engine.chunks.blocks import Block
 from prefect_chunks.engine.execution.context import WorkerContext
 from prefect_chunks.engine.execution.diagnosis import diagnose
 from prefect_chunks.engine.execution.shared import Flag

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prefect_chunks.engine.chunks.model import Chunk
+from prefect_chunks.engine.chunks.reading import read_slices
+from prefect_chunks.engine.chunks.rows import Rows, joined
 from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.execution.journal import new_name
-from prefect_chunks.engine.execution.reading import read_slices
-from prefect_chunks.engine.execution.rows import Rows, joined
-from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.steps.merging import merge
 from prefect_chunks.storage.checksums import FORMAT
 from prefect_chunks.storage.columns.exact import with_natural_types

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine.execution.blocks import Block, call_count, keys_of_chunk
+from prefect_chunks.engine.chunks.blocks import Block, call_count, keys_of_chunk
+from prefect_chunks.engine.chunks.index import Hit, Index
+from prefect_chunks.engine.chunks.model import Chunk
 from prefect_chunks.engine.execution.context import StepConfig
-from prefect_chunks.engine.planning.chunks import Chunk
-from prefect_chunks.engine.planning.index import Hit, Index
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.columns.exact import values_of
 from prefect_chunks.storage.errors import DamageError
@@ -150,4 +150,4 @@ def with_own_calls(
         wanted[hit.positions] = False
     stored = Index(own, [hit.saved for hit in hits], np.empty(0, np.uint64), lambda _: True)
     keys = keys_of_chunk(keying, config.cache, (chunk, index))
-    return hits + stored.hits(stored.match_same_rows(keys.keys, keys.origins, wanted), keying)
+    return hits + stored.match([(keys.keys, keys.origins, wanted)], keying)[0]

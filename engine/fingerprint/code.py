@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from prefect_chunks.engine.fingerprint.project import Project, distribution_of
 from prefect_chunks.engine.fingerprint.state import State
 from prefect_chunks.engine.fingerprint.walker import VARIES, Walker
-from prefect_chunks.engine.steps.definition import innermost
 from prefect_chunks.storage.checksums import digest
 
 
@@ -123,6 +122,11 @@ def walk(
         if varies and not state.stand_in(name, is_data, True):
             found.warnings.add(VARIES.format(f"The attribute {name}"))
     return found
+
+
+def innermost(function: Any) -> Any:
+    """The function behind any `functools.partial`."""
+    return innermost(function.func) if isinstance(function, functools.partial) else function
 
 
 def _source(code: Any) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from prefect_chunks.engine.chunks import format_1
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.planning.history import Acceptance, StepHistory, StepRecord, is_todays
 from prefect_chunks.engine.planning.identity import Identity
@@ -11,6 +12,7 @@ from prefect_chunks.engine.planning.plan import Plan
 from prefect_chunks.engine.planning.step_plan import StepPlan
 from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.storage.errors import UsageError
+from prefect_chunks.storage.redact import redact
 
 
 def accept_pending(plan: Plan) -> list[Identity]:
@@ -196,3 +198,18 @@ def settle(history: StepHistory, identity: Identity) -> None:
     own = history.accepted.pop(identity.fingerprint, [])
     if alike := [acceptance for acceptance in own if acceptance.keying == identity.keying]:
         history.accepted[identity.fingerprint] = alike
+
+
+def refuse_paying_again(plan: Plan, step: StepPlan, was_accepted: bool) -> None:
+    """Stop before the first call where the user expects stored results to be used, and they are not."""
+    if step.calls and plan.needs_upgrade:
+        raise format_1.stop(redact(plan.spec.output))
+    head, name = plan.job.history.head, step.identity.step.name
+    is_whole = head and not plan.spec.options.limit
+    expected = sum(s.calls for s in head.sections if s.format == 1) if head and is_whole else 0
+    if step.calls and was_accepted and step.calls_reused < max(1, expected):
+        raise UsageError(
+            f"Only {step.calls_reused:,} of the results that were accepted for {name} fit today's rows, "
+            "because the input, the way it is read or the batch options differ too. The step made no "
+            f"call. Run again to make the other {step.calls:,}, or restore those and accept again."
+        )

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.chunks.model import Chunk
 from prefect_chunks.engine.planning.lineage import CLAIM, Lineage, trace
 from prefect_chunks.engine.planning.origins import (
     Origin,

@@ -7,9 +7,9 @@ so it gets None in a batch of its own too. A column that no row has stays an err
 from collections.abc import Callable
 from functools import partial
 
-from prefect_chunks.engine.execution.blocks import blocks
+from prefect_chunks.engine.chunks.blocks import blocks
+from prefect_chunks.engine.chunks.model import Chunk
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.planning.chunks import Chunk
 from prefect_chunks.engine.planning.step_plan import StepPlan, in_lots
 from prefect_chunks.engine.steps.columns import columns_needed
 from prefect_chunks.engine.steps.keys import Keying

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from prefect_chunks.engine.chunks.model import OPENING, Pieces
+from prefect_chunks.engine.chunks.rows import SourceRows
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.execution.rows import SourceRows
-from prefect_chunks.engine.planning.chunks import OPENING, Pieces
 from prefect_chunks.engine.planning.source import Source
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import Input, Piece

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine import format_1
+from prefect_chunks.engine.chunks import format_1
+from prefect_chunks.engine.chunks.model import Chunk, Output, first_rows, in_batches, output_of
 from prefect_chunks.engine.execution.chunk import ChunkTask
 from prefect_chunks.engine.execution.executor import Executor
 from prefect_chunks.engine.planning import shrinking
 from prefect_chunks.engine.planning.appending import Appended, find_appended, require_same_splits
-from prefect_chunks.engine.planning.chunks import Chunk, Output, first_rows, in_batches, output_of
 from prefect_chunks.engine.planning.columns import columns_to_fill
 from prefect_chunks.engine.planning.history import StepHistory, StepRecord
 from prefect_chunks.engine.planning.identity import Identity, identify
@@ -41,7 +41,7 @@ class Plan:
     def __init__(
         self, spec: JobSpec, job: Job, inputs: Sequence[Input], generation: str, executor: Executor
     ) -> None:
-        self.spec, self.job, self.generation, self._executor = spec, job, generation, executor
+        self.spec, self.job, self.generation, self.executor = spec, job, generation, executor
         self.inputs = inputs
         self.appended: Appended | None = None
         """The published rows whose input has gone, if the job appends."""
@@ -122,7 +122,7 @@ class Plan:
         form, withheld = (step is self.steps[-1], removed), self._withheld
         plan = find_stored(step, chunks, form, self.store, self.history, withheld)
         if plan.todo and step.step.functions:
-            look_up(plan, self.store, self.history, withheld, self._executor, self._readable)
+            look_up(plan, self.store, self.history, withheld, self.executor, self._readable)
         return plan
 
     @cached_property
@@ -132,7 +132,7 @@ class Plan:
         return np.append(retired, self.appended.withheld) if self.appended else retired
 
     def columns_to_fill(self, plan: StepPlan) -> tuple[str, ...]:
-        return columns_to_fill(plan, self._executor, self._readable)
+        return columns_to_fill(plan, self.executor, self._readable)
 
     def input_digest(self, step: Identity) -> str:
         """Changes with the source, the earlier steps, and what those have read since the last publish."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from prefect_chunks.engine.planning.chunks import OPENING, Chunk, Pieces, Slice
+from prefect_chunks.engine.chunks.model import OPENING, Chunk, Pieces, Slice
 from prefect_chunks.sources import formats
 from prefect_chunks.sources.model import MOST_ROWS, SMALLEST_ROW, Cut, Input, Piece
 from prefect_chunks.storage.checksums import digest

@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from prefect_chunks.engine.execution.blocks import call_count, keys_of_chunk
+from prefect_chunks.engine.chunks.blocks import call_count, keys_of_chunk
+from prefect_chunks.engine.chunks.index import Hit, Index
+from prefect_chunks.engine.chunks.model import OPENING, Chunk, first_indices
 from prefect_chunks.engine.execution.executor import Executor
-from prefect_chunks.engine.planning.chunks import OPENING, Chunk, first_indices
 from prefect_chunks.engine.planning.history import StepHistory
 from prefect_chunks.engine.planning.identity import Identity
-from prefect_chunks.engine.planning.index import Hit, Index
 from prefect_chunks.engine.planning.store import ResultStore
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.checksums import digest
@@ -160,45 +161,54 @@ def look_up(
 ) -> None:
     """Find the stored results for the calls of the chunks that are not stored whole."""
     identity, in_use = plan.identity, list(plan.stored.values())
-    whole = set(map(id, in_use))
-    own = [s for s in store.everything(identity.fingerprint) if _is_current(s, identity)]
-    candidates = {identity.keying: [saved for saved in own if id(saved) not in whole]}
-    for acceptance in history.accepted.get(identity.fingerprint, ()):
-        keying = acceptance.keying
-        if keying.format == 1:  # Its batch size is not on record, so the keys have to tell.
-            keying = Keying(None, identity.keying.batch_size, format=1)
-        if keying.batch_size == identity.keying.batch_size:
-            found = store.everything(acceptance.fingerprint)
-            covered = [saved for saved in found if acceptance.covers(saved.section, identity)]
-            candidates.setdefault(keying, []).extend(s for s in covered if id(s) not in whole)
-    plan.reads = reads_of([*own, *(s for some in candidates.values() for s in some)], identity)
-
+    candidates = _candidates(plan, store, history)
+    plan.reads = plan.reads | reads_of([s for some in candidates.values() for s in some], identity)
     wanted = {n: np.ones(call_count(plan.chunks[n], identity.keying), bool) for n in plan.todo}
-    for keying in sorted(candidates, key=lambda k: not any(map(store.is_published, candidates[k]))):
-        chunks = candidates[keying]
-        chunks.sort(key=lambda saved: not store.is_published(saved))
-        index = Index(chunks, in_use, withheld, lambda reads: not identity.changed(reads))
-        keyed = {}
-        for lot, size in in_lots(plan, plan.todo, executor):
-            if not index.left:
-                break
+    row_origins: dict[int, Any] = {}
+
+    def keyed(index: Index, keying: Keying) -> Iterator[tuple[Any, Any, Any]]:
+        """Chunks are read only while there are results left to match."""
+        for lot, size in takewhile(lambda _: index.left, in_lots(plan, plan.todo, executor)):
             jobs = [(readable(plan.chunks[n]), plan.indices[n]) for n in lot]
             results = executor.map(partial(keys_of_chunk, keying, executor.cache), jobs, size)
             for n, keys in zip(lot, results, strict=True):
-                keyed[n] = keys, index.match_same_rows(keys.keys, keys.origins, wanted[n])
-        index.match_rest([(keys.keys, wanted[n], places) for n, (keys, places) in keyed.items()])
-        for n, (keys, places) in keyed.items():
-            plan.hits.setdefault(n, []).extend(hits := index.hits(places, keying))
+                row_origins[n] = keys.row_origins
+                yield keys.keys, keys.origins, wanted[n]
+
+    for keying in sorted(candidates, key=lambda k: not any(map(store.is_published, candidates[k]))):
+        chunks = sorted(candidates[keying], key=lambda saved: not store.is_published(saved))
+        index = Index(chunks, in_use, withheld, lambda reads: not identity.changed(reads))
+        for n, hits in zip(plan.todo, index.match(keyed(index, keying), keying), strict=False):
+            plan.hits.setdefault(n, []).extend(hits)
+            in_use += [hit.saved for hit in plan.hits[n]]
             others = (
-                h for h in hits if h.keying != identity.keying or not _is_own(h.saved, identity)
+                h for h in hits if keying != identity.keying or not _is_own(h.saved, identity)
             )
             plan.accepted += sum(len(hit.indices) for hit in others)
             if keying.batch_size and not plan.repeats_rows:
                 missed = np.repeat(wanted[n], [rows for _, rows in plan.chunks[n].runs])
                 plan.repeats_rows = bool(
-                    np.isin(index.unused_origins(), keys.row_origins[missed]).any()
+                    np.isin(index.unused_origins(), row_origins[n][missed]).any()
                 )
-        in_use += [hit.saved for n in keyed for hit in plan.hits[n]]
+
+
+def _candidates(
+    plan: StepPlan, store: ResultStore, history: StepHistory
+) -> dict[Keying, list[StoredChunk]]:
+    """The step's own chunks and the accepted ones, by their keys' kind, less those that it uses whole."""
+    identity, whole = plan.identity, set(map(id, plan.stored.values()))
+    own = [s for s in store.everything(identity.fingerprint) if _is_current(s, identity)]
+    found = {identity.keying: own}
+    for acceptance in history.accepted.get(identity.fingerprint, ()):
+        keying = acceptance.keying
+        if keying.format == 1:  # Its batch size is not on record, so the keys have to tell.
+            keying = Keying(None, identity.keying.batch_size, format=1)
+        if keying.batch_size == identity.keying.batch_size:
+            stored = store.everything(acceptance.fingerprint)
+            found.setdefault(keying, []).extend(
+                s for s in stored if acceptance.covers(s.section, identity)
+            )
+    return {keying: [s for s in some if id(s) not in whole] for keying, some in found.items()}
 
 
 def in_lots(

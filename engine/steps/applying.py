@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.execution.diagnosis import FinalError
 from prefect_chunks.engine.options import Options
 from prefect_chunks.engine.steps.arguments import Decoders, batch_of_table, decoded
 from prefect_chunks.engine.steps.definition import Function
@@ -29,6 +28,7 @@ from prefect_chunks.engine.steps.returns import (
 )
 from prefect_chunks.sources.records import Row
 from prefect_chunks.storage.columns.narrow import narrow_column, widened_table
+from prefect_chunks.storage.errors import FinalError
 from prefect_chunks.storage.ledger import Shape
 
 Invoke = Callable[[Function, Sequence[Any], Snapshot], Awaitable[Any]]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, overload
 
+from prefect_chunks.engine.fingerprint.code import innermost
 from prefect_chunks.engine.options import INHERITED, OF_FUNCTIONS, OF_STEPS, Options
 from prefect_chunks.engine.porting import require_known
 from prefect_chunks.engine.steps.importing import imported
@@ -113,11 +114,6 @@ def step(function: Any = None, **options: Any) -> Any:
     if not callable(function):
         raise UsageError(f"step() takes a function or a class, not a {type(function).__name__}.")
     return Step(name or name_of(function), (Function(function, {}),), options)
-
-
-def innermost(function: Any) -> Any:
-    """The function behind any `functools.partial`."""
-    return innermost(function.func) if isinstance(function, functools.partial) else function
 
 
 def name_of(function: Any) -> str:

@@ -18,7 +18,7 @@ from jobs import (
 from proxy import proxy
 
 from prefect_chunks import load, map_direct
-from prefect_chunks.engine.execution.fanout import MOST_FAILURES_IN_A_ROW
+from prefect_chunks.engine.fanout import MOST_FAILURES_IN_A_ROW
 from prefect_chunks.storage.errors import (
     InexactError,
     RunFailedError,

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from prefect_chunks.engine.execution.rows import Rows, SourceRows
+from prefect_chunks.engine.chunks.rows import Rows, SourceRows
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.sources.blobs import pickled, pickled_rows
 from prefect_chunks.sources.records import Malformed, Parsed

@@ -2,7 +2,7 @@
 
 import pickle
 
-from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.chunks.model import Chunk
 
 
 def test_a_chunk_may_be_asked_for_its_rows_while_it_is_pickled():

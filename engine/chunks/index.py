@@ -1,6 +1,6 @@
 """Matching the calls that a step needs with results that are stored. Each result is used once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -88,8 +88,6 @@ class Index:
         for some in chain([withheld], taken) if total else ():
             at = np.minimum(np.searchsorted(ids, some), total - 1)
             self._free[order[at[ids[at] == some]]] = False
-        del ids, order
-        self._same_rows = self._queues(_with_origins(self._keys, self._origins))
         self.left = int(self._free.sum())
 
     def _queues(self, keys: Any) -> _Queues:
@@ -103,29 +101,27 @@ class Index:
         places[positions], wanted[positions], self._free[found] = found, False, False
         self.left -= len(found)
 
-    def match_same_rows(self, keys: Any, origins: Any, wanted: Any) -> Any:
-        """For a chunk's `wanted` calls, the places of the results that those very rows had.
+    def match(self, chunks: Iterable[tuple[Any, Any, Any]], keying: Keying) -> list[list[Hit]]:
+        """The hits of chunks that are each given as its calls' keys, origins and which are wanted.
 
-        `wanted` is cleared where there is one.
+        The last is cleared where there is a hit. Rows that had a result get it back first, in all
+        chunks, so that a new row with the same key cannot take it.
         """
-        places = np.full(len(keys), _NONE, np.int64)
-        self._take(self._same_rows, _with_origins(keys, origins), wanted, places)
-        return places
-
-    def match_rest(self, chunks: Sequence[tuple[Any, Any, Any]]) -> None:
-        """Fill in `places` for the calls that are still `wanted`, by their `keys` alone.
-
-        This comes after `match_same_rows` for all chunks, so that an unchanged row keeps its result.
-        """
-        del self._same_rows
-        queues = self._queues(self._keys)
-        for keys, wanted, places in chunks:
-            self._take(queues, keys, wanted, places)
+        same_rows, found = self._queues(_with_origins(self._keys, self._origins)), []
+        for keys, origins, wanted in chunks:
+            places = np.full(len(keys), _NONE, np.int64)
+            self._take(same_rows, _with_origins(keys, origins), wanted, places)
+            found.append((keys, wanted, places))
+        del same_rows
+        same_keys = self._queues(self._keys)
+        for chunk in found:
+            self._take(same_keys, *chunk)
+        return [self._hits(places, keying) for _, _, places in found]
 
     def unused_origins(self) -> Any:
         return self._origins[self._free]
 
-    def hits(self, places: Any, keying: Keying) -> list[Hit]:
+    def _hits(self, places: Any, keying: Keying) -> list[Hit]:
         positions = np.flatnonzero(places != _NONE)
         positions = positions[np.argsort(places[positions])].astype(np.uint32)
         places = places[positions]

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefect_chunks.engine.execution.rows import (
+from prefect_chunks.engine.chunks.model import Chunk, Output, Pieces, Slice, split
+from prefect_chunks.engine.chunks.rows import (
     Names,
     Rows,
     SourceRows,
@@ -22,7 +23,6 @@ from prefect_chunks.engine.execution.rows import (
     selected_columns,
     selected_rows,
 )
-from prefect_chunks.engine.planning.chunks import Chunk, Output, Pieces, Slice, split
 from prefect_chunks.engine.steps.merging import merge
 from prefect_chunks.engine.steps.returns import copied
 from prefect_chunks.sources import formats

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prefect_chunks.engine import format_1
-from prefect_chunks.engine.execution.reading import cut
-from prefect_chunks.engine.execution.rows import Rows
-from prefect_chunks.engine.planning.chunks import Chunk
+from prefect_chunks.engine.chunks import format_1
+from prefect_chunks.engine.chunks.model import Chunk
+from prefect_chunks.engine.chunks.reading import cut
+from prefect_chunks.engine.chunks.rows import Rows
 from prefect_chunks.engine.steps.arguments import media_features
 from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.engine.steps.service import plain
