@@ -89,6 +89,8 @@ def _how_to_resume(state: RunState) -> str:
     has_results = step.plan.calls_reused or step.calls > sum(
         o.failed_calls for o in step.outcomes.values()
     )
+    if identity.step.in_order:
+        return f"{advice} {step.name} then starts over, since it carries a value from row to row."
     if identity.pinned or not has_results or state.spec.options.limit:
         return advice
     command = accept_command(state.plan, identity)

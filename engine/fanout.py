@@ -38,6 +38,7 @@ def fan_out(state: RunState, slots: Slots, tasks: Tasks, check_lease: Callable[[
     waiting, running, conflict = deque(step.plan.todo), 0, None
     ended: queue.SimpleQueue[tuple[int, Future[Outcome]]] = queue.SimpleQueue()
     rows_started = failures_in_a_row = 0
+    most_failures = 1 if step.plan.identity.step.in_order else MOST_FAILURES_IN_A_ROW
     failed_calls, limit = state.failed_calls, _dollar_limit(state)
     shared.budget.set(limit)
     shared.resume_at.set(0)
@@ -68,7 +69,7 @@ def fan_out(state: RunState, slots: Slots, tasks: Tasks, check_lease: Callable[[
             is_spent = state.cost >= limit and not (outcome.saved or outcome.problem)
             if conflict or outcome.stops_the_run or is_spent:
                 shared.stop.set()
-            if shared.stop.is_set or failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
+            if shared.stop.is_set or failures_in_a_row >= most_failures:
                 waiting.clear()
 
     if conflict:

@@ -13,6 +13,7 @@ from prefect_chunks.engine.costs import recording_dollars, require_prices
 from prefect_chunks.engine.execution.context import StepConfig
 from prefect_chunks.engine.execution.executor import Executor, LocalExecutor, Workload
 from prefect_chunks.engine.fanout import fan_out
+from prefect_chunks.engine.fingerprint.code import Fingerprint
 from prefect_chunks.engine.fingerprint.reads import describe
 from prefect_chunks.engine.observer import Observer, Progress, Tasks
 from prefect_chunks.engine.planning import reasons
@@ -118,6 +119,7 @@ def _run_steps(state: RunState, observer: Observer, tasks: Tasks, lease: Lease) 
         confirm_if_used(plan.history, step.plan)
         with _using_up_accept(plan):
             refuse_paying_again(plan, step.plan, identity in state.accepted)
+        _refuse_left_over(step.plan)
         _announce(state, observer)
         if step.plan.todo:
             plan.history.keys = planned.copy()
@@ -147,6 +149,16 @@ def _published_generation(spec: JobSpec) -> str:
         return read_manifest(spec.folder).generation
     except NotPublishedError, DamageError:
         return ""
+
+
+def _refuse_left_over(step: StepPlan) -> None:
+    own = step.identity.step
+    if step.calls and own.in_order and (names := Fingerprint(own.calls, own.kwargs).left_over):
+        raise UsageError(
+            f"{names[0]} still holds what an earlier run in this process put there, so the rows of "
+            f"{own.name} would be wrong. The step made no call. Reset {names[0]} and "
+            "run again, or make it in the __init__ of a class."
+        )
 
 
 def _announce(state: RunState, observer: Observer) -> None:

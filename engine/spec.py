@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 class JobSpec:
     source: Any
     steps: list[Step]
+    fingerprints: list[Fingerprint]
+    """Of each step, all taken before any call can change a value."""
     output: str
     options: Options
 
@@ -44,8 +46,13 @@ class JobSpec:
 
             features = as_json(options.features)
         steps = resolve(transform, options)
+        codes = [Fingerprint(step.calls, step.kwargs) for step in steps]
+        steps = [
+            replace(step, in_order=bool(code.carried) and not step.options.independent)
+            for step, code in zip(steps, codes, strict=True)
+        ]
         source = peeked(source) if isinstance(source, Iterator) else source
-        return cls(source, steps, os.fspath(output), replace(options, features=features))
+        return cls(source, steps, codes, os.fspath(output), replace(options, features=features))
 
     @cached_property
     def folder(self) -> Folder:
@@ -66,11 +73,6 @@ class JobSpec:
     def is_in_memory_storage(self) -> bool:
         """Whether it uses `memory://`, which no other process can see."""
         return "memory://" in str([self.output, self.options.checkpoints, self.paths])
-
-    @cached_property
-    def fingerprints(self) -> list[Fingerprint]:
-        """Of each step, all taken before any call can change a value."""
-        return [Fingerprint(step.calls, step.kwargs) for step in self.steps]
 
     @cached_property
     def secrets(self) -> frozenset[str]:

@@ -58,6 +58,13 @@ class ClusterExecutor:
                 "gpus works on one machine and on Ray. On Dask, leave it out and start each worker "
                 "with its own CUDA_VISIBLE_DEVICES."
             )
+        for step, code in zip(spec.steps, spec.fingerprints, strict=True):
+            if step.in_order:
+                raise UsageError(
+                    f"The step {step.name} carries {code.carried[0]} from row to row, which a cluster's "
+                    "workers cannot share. No call was made. Run that step first, as a job without a "
+                    "cluster, and give this one its output."
+                )
         self._spec, self._runner, self._lease, self.scratch = spec, runner, lease, scratch
         self.cache: str | None = None
         self.workers = spec.options.workers or _worker_count(runner) or cores()

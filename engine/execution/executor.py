@@ -194,6 +194,8 @@ class _Dispatch:
     def _has_room(self, running: int, unfinished_rows: int) -> bool:
         """With concurrency, as many chunks run as keep every slot full."""
         options, concurrency = self._step.options, self._step.concurrency
+        if self._step.in_order:  # No chunk may follow one that has failed.
+            return not running
         if running <= self._width or not concurrency:
             return running - min(self._pool.storing, _MOST_STORING) <= self._width
         wanted = 3 * concurrency * (options.batch_size if options.batched else 1)
@@ -219,7 +221,7 @@ class _Dispatch:
             except WorkerDiedError as error:
                 excused = isinstance(error, BystanderError) and not alone
                 stopped = self._shared.stop
-                if stopped.is_set or not (excused or retries):
+                if stopped.is_set or self._step.in_order or not (excused or retries):
                     problem = "" if stopped.is_set else f"{task.name} failed: {error}."
                     return Outcome(problem=problem, started=started, ended=time.time())
                 task, alone = replace(task, again=True), alone or excused

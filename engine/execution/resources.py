@@ -34,8 +34,9 @@ def worker_count(step: Step) -> int:
             raise UsageError(
                 "gpus needs worker processes, each of which sees one. Leave workers=0 out."
             )
-        return min(workers, concurrency or workers)
-    return 0 if concurrency else 1 if any(f.is_class for f in step.functions) else cores()
+        return min(workers, 1 if step.in_order else concurrency or workers)
+    is_single = step.in_order or any(function.is_class for function in step.functions)
+    return 0 if concurrency else 1 if is_single else cores()
 
 
 def environments(workers: int, gpus: int | None) -> list[dict[str, str]]:

@@ -7,12 +7,15 @@ because reusing a stale row is worse than computing a row again.
 import ast
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from prefect_chunks.engine.fingerprint.carried import carried
 from prefect_chunks.engine.fingerprint.project import Project, distribution_of
 from prefect_chunks.engine.fingerprint.state import State
+from prefect_chunks.engine.fingerprint.values import set_by_methods
 from prefect_chunks.engine.fingerprint.walker import VARIES, Walker
 from prefect_chunks.storage.checksums import digest
 
@@ -49,6 +52,14 @@ class Fingerprint:
         self.libraries = dict(filter(None, map(distribution_of, sorted(found.packages))))
         """The versions of the installed distributions that the code uses. They are in no hash."""
         self.warnings, self.secrets = sorted(found.warnings), found.secrets
+        self.carried = found.state.carried if found.state else []
+        """The variables by which a result depends on the rows before it."""
+        changed = {label for label, _ in found.parts.items() - (self.code | self.arguments).items()}
+        used = " ".join(
+            [*changed, *(name for label in changed for name in found.attributes[label])]
+        )
+        self.left_over = [name for name in self.carried if name in re.findall(r"\w+", used)]
+        """Those of them that still hold what an earlier run in this process put there."""
 
 
 @contextmanager
@@ -115,6 +126,7 @@ def walk(
     found.texts.update(*(texts for name, texts in found.outputs.items() if name in spelled))
     if state is None:  # Which variables are the step's own is known once all its code is found.
         found.state = state = State(project, found.reached, found.roots, found.unseen)
+        state.carried = carried(state, _lasting(found, functions, arguments))
         if any(state.stand_in(*variable) for variable in found.variables):
             return walk(functions, arguments, state, code)
     for name, is_data, is_attribute in found.variables:
@@ -122,6 +134,20 @@ def walk(
         if varies and not state.stand_in(name, is_data, True):
             found.warnings.add(VARIES.format(f"The attribute {name}"))
     return found
+
+
+def _lasting(found: Walker, functions: Sequence[Any], arguments: Mapping[str, Any]) -> set[str]:
+    """The names of the variables and attributes that outlive a call."""
+    names = {*arguments, *(name for name, _, _ in found.variables)}
+    names.update(*(getattr(function, "keywords", ()) for function in functions))
+    classes: list[Any] = [*filter(inspect.isclass, map(innermost, functions))]
+    for kind in classes:  # A worker builds each once, with the objects that its `__init__` makes.
+        built = getattr(getattr(kind.__init__, "__code__", None), "co_names", ())
+        parts: list[Any] = [
+            own for own in found.definitions() if inspect.isclass(own) and own.__name__ in built
+        ]
+        names.update(*map(set_by_methods, [kind, *parts]))
+    return names
 
 
 def innermost(function: Any) -> Any:

@@ -7,7 +7,7 @@ import ast
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.project import Project
@@ -45,6 +45,8 @@ class Uses:
         shared = {name for node in nodes for name in getattr(node, "names", ())}
         stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         local = (given | stored) - shared if isinstance(scope, Function) else set()
+        self.node, self.given, self.own = scope, given, local - given
+        """Its parameters, and its other local variables."""
         statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
         fields = {part for node in nodes if isinstance(node, ast.ClassDef) for part in node.body}
         self.assigned: list[tuple[str, Any]] = []
@@ -101,27 +103,41 @@ class State:
 
     def __init__(self, project: Project, reached: Any, roots: set[str], unseen: set[str]) -> None:
         """`roots` name the functions called for each row. `unseen` names are used by other code."""
-        self._project, self._roots, every = project, roots, _uses_in(reached)
+        self._project, self.roots, every = project, roots, _uses_in(reached)
         self._step = [found for found in every if not found.title.endswith("init__")]
         self._read = unseen.union(*(found.read for found in every))
         self.varying = {name for found in every for name, v in found.assigned if is_varying(v)}
         self._stamped = {name for found in every for name in found.stamped}
         self.written = {name for found in self._step for name in found.written}
+        self.carried: list[str] = []
+        """What calls hand on to later ones. The value that it has before the first one counts."""
 
     def stand_in(self, name: str, is_data: bool, is_attribute: bool) -> str | None:
         """What counts in place of a variable's value, or None if the value does."""
+        if name in self.carried:
+            return None
         # A library that is handed an object may read any attribute of it.
         varies = name in self.varying or name in self._stamped
         if is_data and name not in self._read and (varies or not is_attribute):
             return "unread"
         return self._start(name) if self.is_written_by_calls(name) else None
 
-    def is_read(self, name: str) -> bool:
-        return name in self._read
+    @cached_property
+    def called(self) -> list[Function]:
+        """The functions that a call for a row may run."""
+        titles, size = set(self.roots), 0
+        while size < (size := len(titles)):
+            titles.update(*(found.read for found in self._step if found.title in titles))
+        return [u.node for u in self._step if u.title in titles and isinstance(u.node, Function)]
+
+    def is_assigned(self, variable: ast.AST, made_by: str) -> bool:
+        """Whether the project's source gives a variable the result of a function of this name."""
+        pattern = rf"\b{name_of(variable)}\b[^=\n]*= *(\w+\.)?{made_by}\("
+        return bool(re.search(pattern, "".join(self._project.sources())))
 
     def is_written_by_calls(self, name: str) -> bool:
         writers = self._callers({u.title for u in self._step if name in u.written}, "read")
-        return bool(writers & self._roots)
+        return bool(writers & self.roots)
 
     def _start(self, name: str) -> str | None:
         """The literal that a variable starts as, if only the step's calls change it from there."""
@@ -131,7 +147,7 @@ class State:
         titles, starts, is_read = {found.title for found in self._step} - {""}, [], False
         for other in (u for u in _uses_in(trees) if u not in self._step and u.title not in titles):
             starts += (values := [value for target, value in other.assigned if target == name])
-            if other.written.count(name) > len(values) or setters & other.passed - self._roots:
+            if other.written.count(name) > len(values) or setters & other.passed - self.roots:
                 return None
             is_read |= name in other.read
         if is_read and not all(type(getattr(s, "value", None)) in (int, float) for s in starts):

@@ -185,7 +185,7 @@ class ValueHasher(ABC):
         found, held = attributes(value), getattr(value, "__dict__", {})
         for name in sorted(held.keys() - found.keys()):  # Of a cached property.
             is_set = self._spelled(rf"(?<!self)\.{name}(\.\w+|\[[^]]*\])* *=[^=]")
-            if is_set or name in _set_by_methods(value.__class__):
+            if is_set or name in set_by_methods(value.__class__):
                 found[name] = held[name]
         if "pydantic.BaseModel" in lineage and self._spelled("exclude_unset|fields_set"):
             found["model_fields_set"] = sorted(value.model_fields_set)
@@ -249,7 +249,7 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 @lru_cache
-def _set_by_methods(kind: type) -> set[str]:
+def set_by_methods(kind: type) -> set[str]:
     members = (member for base in kind.__mro__ for member in vars(base).values())
     methods = (member for member in members if isinstance(member, types.FunctionType))
     steps = (step for method in methods for step in dis.get_instructions(method))

@@ -46,10 +46,6 @@ VARIES = (
     "{} differs in every process, so a rerun will repeat every call. Give it a fixed value: sort "
     "what comes from a set, seed a generator, and make a time or an id inside the function."
 )
-_REMEMBERS = (
-    "The step fills the set {} and reads it. Workers do not share it, and a reused row adds nothing to "
-    "it, so it cannot drop duplicates. Do that before the job, or after it with load(output)."
-)
 _PROCESS = os.urandom(8).hex()
 _counted_by_identity: dict[int, Any] = {}  # Kept alive, so that no other object gets the same id.
 
@@ -319,10 +315,7 @@ class Walker(ValueHasher):
     def _stand_in(self, name: str, value: Any, is_attribute: bool) -> str | None:
         is_data = type(value).__module__.partition(".")[0] in _DATA and not isinstance(value, CODE)
         self.variables.add((name, is_data, is_attribute))
-        found = self.state.stand_in(name, is_data, is_attribute) if self.state else None
-        if self.state and found and type(value) is set and self.state.is_read(name):
-            self.warnings.add(_REMEMBERS.format(name))
-        return found
+        return self.state.stand_in(name, is_data, is_attribute) if self.state else None
 
     def find_settings(self) -> None:
         """Count what the project has set in the libraries and cached objects that were found."""

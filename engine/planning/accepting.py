@@ -193,10 +193,11 @@ def settle(history: StepHistory, identity: Identity) -> None:
     """Once a step is published, forget accepted results whose keys are of other columns.
 
     Those that it uses have today's keys by now. The others could outlive an edit of a column that
-    only today's code reads.
+    only today's code reads, or for a step that runs in order, an edit of an earlier row.
     """
     own = history.accepted.pop(identity.fingerprint, [])
-    if alike := [acceptance for acceptance in own if acceptance.keying == identity.keying]:
+    alike = [acceptance for acceptance in own if acceptance.keying == identity.keying]
+    if alike and not identity.step.in_order:
         history.accepted[identity.fingerprint] = alike
 
 

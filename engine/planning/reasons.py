@@ -54,6 +54,8 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
         return "the last run did not finish, or was a trial"
     if not (head := plan.job.history.head):
         return "this is the first run"
+    if step.identity.step.in_order and not _is_redone(plan, step):
+        return "its input changed, or some of its rows failed"
     if _is_redone(plan, step):
         return "redo discarded some results"
     if 0 < step.calls <= head.total("errors"):
@@ -118,7 +120,13 @@ def notices(plan: Plan, step_plan: StepPlan, reasons: list[str]) -> Iterator[str
     """What to know before the step's first call. `reasons` are from `of_step`."""
     step, calls, repeats_rows = step_plan.identity, step_plan.calls, step_plan.repeats_rows
     record, options = _previous(plan, step), step.step.options
-    if record and reasons and calls and record.generation == plan.generation:
+    if (
+        record
+        and reasons
+        and calls
+        and not step.step.in_order
+        and record.generation == plan.generation
+    ):
         stored = [s.section for s in plan.store.recent(record.fingerprint)]
         repeated = min(calls, sum(section.calls for section in stored) - step_plan.calls_reused)
         if record.keying.batch_size != step.keying.batch_size:
@@ -153,6 +161,12 @@ def notices(plan: Plan, step_plan: StepPlan, reasons: list[str]) -> Iterator[str
                 f"{name} went from {record.libraries[name]} to {now}. Stored results are reused: "
                 "pass refresh=True if the new release changes the rows."
             )
+    if calls and step.step.in_order:
+        yield (
+            f"The step carries {step.code.carried[0]} from row to row, so it runs in order in one "
+            "process, and starts over after a failure or any change to its input. If it also does "
+            "costly work, put that in a step(...) of its own."
+        )
     if calls:
         yield from () if step.pinned else step.code.warnings
         waits = any(function.waits for other in plan.steps for function in other.step.functions)

@@ -83,6 +83,8 @@ def find_stored(
     indices = first_indices(chunks)
     keying, seen, keys = identity.keying, Counter[str](), []
     form = (form, keying.outputs) if keying.outputs else form
+    if identity.step.in_order:
+        form = digest(form, [chunk.content for chunk in chunks])
     for chunk, index in zip(chunks, indices, strict=True):
         batches = [rows for _, rows in chunk.runs] if keying.batch_size else []
         content = digest(chunk.content, batches, index if keying.with_indices else 0)
@@ -96,6 +98,8 @@ def find_stored(
     unusable = set(_unusable(list(stored.values()), identity, store, withheld))
     plan = StepPlan(identity, chunks, indices, keys)
     plan.stored = {number: saved for number, saved in stored.items() if id(saved) not in unusable}
+    if identity.step.in_order and plan.todo:  # Only calls can rebuild what the step carries.
+        plan.stored = {}
     plan.reads = reads_of(current, identity)
     return plan
 
@@ -190,6 +194,10 @@ def look_up(
                 plan.repeats_rows = bool(
                     np.isin(index.unused_origins(), row_origins[n][missed]).any()
                 )
+    if identity.step.in_order:
+        offered = {s.section.key: s.section.calls for some in candidates.values() for s in some}
+        if plan.calls or plan.calls_reused != sum(offered.values()):  # Rows have come or gone.
+            plan.hits, plan.accepted = {}, 0
 
 
 def _candidates(
@@ -208,6 +216,11 @@ def _candidates(
             found.setdefault(keying, []).extend(
                 s for s in stored if acceptance.covers(s.section, identity)
             )
+    if identity.step.in_order:  # Only `accept` can say that results hold for the rows before them.
+        return {
+            keying: [s for s in some if store.is_published(s) and not _is_own(s, identity)]
+            for keying, some in found.items()
+        }
     return {keying: [s for s in some if id(s) not in whole] for keying, some in found.items()}
 
 

@@ -59,6 +59,8 @@ class Step:
     secrets: tuple[str, ...] = ()
     then: Step | None = None
     """A step that always follows it."""
+    in_order: bool = False
+    """Whether its results depend on earlier rows, so that one process makes all its calls in turn."""
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"
@@ -90,7 +92,8 @@ class Step:
     @property
     def concurrency(self) -> int | None:
         waits = any(function.waits for function in self.functions)
-        return self.options.concurrency or (ASYNC_CONCURRENCY if waits else None)
+        wanted = self.options.concurrency or (ASYNC_CONCURRENCY if waits else None)
+        return None if self.in_order else wanted
 
 
 @overload

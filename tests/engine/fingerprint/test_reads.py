@@ -240,13 +240,6 @@ def test_a_secret_that_counts_is_still_not_shown(load):
     assert "pepper" not in str(raised.value)
 
 
-def test_a_set_that_calls_fill_and_read_is_named(load):
-    f = load(
-        "SEEN = set()\ndef f(row):\n if row['v'] in SEEN: return []\n SEEN.add(row['v'])\n return {}"
-    )
-    assert "fills the set SEEN and reads it" in Fingerprint([f], {}).warnings[0]
-
-
 def test_a_librarys_function_as_a_step_does_not_make_the_library_the_project(out):
     import pandas
 
