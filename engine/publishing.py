@@ -54,6 +54,7 @@ def publish_run(state: RunState, lease: Lease, observer: Observer) -> Result:
     try:
         for identity in plan.steps:
             settle(plan.history, identity)
+        plan.history.trials = []
         plan.write_history()
         days = options.keep_results
         if dropped := tidy(job, lease, inventory, options.keep_checkpoints, days, executor.map):

@@ -213,8 +213,8 @@ def _do_step(
         executor.shared.lease_expires.set(lease.expires)
 
     def note(reads: dict[str, str], finished: bool) -> None:
-        if not plan.spec.options.limit:  # A trial's code is never the one that `accept` takes.
-            plan.history.note(identity, plan.generation, lease.token[:8], reads, finished)
+        is_trial = bool(plan.spec.options.limit)
+        plan.history.note(identity, plan.generation, lease.token[:8], reads, finished, is_trial)
 
     with executor.running(work) if work.chunks else nullcontext() as slots:
         stored = step.plan.stored.items()

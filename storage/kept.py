@@ -57,7 +57,7 @@ def kept_chunks(job: Job, fingerprints: Collection[str]) -> list[StoredChunk]:
     """
     starts = {fingerprint[:12] for fingerprint in fingerprints}
     files = [file for file in kept_files(job).items() if file[0].split("-")[1] in starts]
-    return sorted(chunks_in(job.folder, files), key=lambda s: (-_kept_at(s.name), s.section.first))
+    return sorted(chunks_in(job.folder, files), key=lambda s: (-_kept_at(s.name), s.section.number))
 
 
 def keep(job: Job, leaving: Sequence[StoredChunk], map_all: ParallelMap) -> int:
@@ -116,7 +116,7 @@ def _write(folder: Folder, prefix: str, lot: list[_Unused]) -> int:
     for saved, indices in lot:
         with suppress(DamageError, FileNotFoundError):
             results, old = Results.read(saved).select(np.asarray(indices)), saved.section
-            section = results.ledger.section("", old.fingerprint, 0, old.reads, old.first)
+            section = results.ledger.section("", old.fingerprint, 0, old.reads, old.number)
             content = content_of(section, results.table, results.ledger.encode())
             by_schema[content.own_schema].append(content)
     names = (f"{prefix}-{secrets.token_hex(4)}.arrow" for _ in by_schema)

@@ -128,7 +128,7 @@ class Ledger:
         return cls(calls, found.shapes, shape_of_row, *rest)
 
     def section(
-        self, key: str, fingerprint: str, inputs: int, reads: dict[str, str], first: int = 0
+        self, key: str, fingerprint: str, inputs: int, reads: dict[str, str], number: int = 0
     ) -> Section:
         """The footer's entry for a chunk with this ledger."""
         families = np.unique(self.calls["id"] >> 32)
@@ -143,7 +143,7 @@ class Ledger:
             row_reads=bool(self.reads),
             cost=float(self.calls["cost"].sum()),
             families=families.tolist() if len(families) <= _MOST_FAMILIES else None,
-            first=first,
+            number=number,
         )
 
     def called_rows(self) -> Any:

@@ -72,8 +72,8 @@ class Section(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of a chunk of the output, if that has several."""
     appended: Recipe = []
     """Set only for rows whose input has gone: what made them. Their ledger lists no calls."""
-    first: int = 0
-    """How many input rows of its split came before it. Kept results are put in order by this."""
+    number: int = 0
+    """How many chunks of its step came before it. Kept results are put in order by this."""
 
 
 class Part(msgspec.Struct):

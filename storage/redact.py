@@ -100,7 +100,8 @@ def is_left_out(name: object, value: object, is_variable: bool = False) -> bool:
     if hasattr(type(value), "get_secret_value") or _PASSWORD_NAME.search(words):
         return True
     if (text := _text(value)).startswith(("Bearer ", "Basic ")):
-        return True
+        is_prose = text.partition(" ")[2].isalpha() and len(text) < _SHORTEST_KEY
+        return bool(_SECRET_NAME.search(words)) or not is_prose
     return len(text) >= _SHORTEST_KEY and not (_WORDS.fullmatch(text) or _is_id(words, text))
 
 

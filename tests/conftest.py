@@ -1,7 +1,9 @@
 """Real servers on loopback, and an environment in which nothing reaches any other host."""
 
 import compileall
+import importlib
 import os
+import sys
 import tempfile
 import uuid
 
@@ -40,6 +42,23 @@ def place(request, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return str(tmp_path / "out")
+
+
+@pytest.fixture
+def import_anew(tmp_path, monkeypatch):
+    """Makes some code a module, in a project that is the current folder, as a new process would."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    name = f"job_{uuid.uuid4().hex}"
+
+    def import_anew(code):
+        (tmp_path / f"{name}.py").write_text(code)
+        sys.modules.pop(name, None)
+        return importlib.import_module(name)
+
+    yield import_anew
+    sys.modules.pop(name, None)
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from prefect_chunks.engine.steps.keys import Keying
 from prefect_chunks.storage.ledger import readable_ledgers, related
 from prefect_chunks.storage.parts import StoredChunk
 
-IsCurrent = Callable[[dict[str, str]], bool]
-"""Whether files and variables still have these digests."""
+IsCurrent = Callable[[StoredChunk, dict[str, str]], bool]
+"""Whether a call of this chunk still holds, given the digests of its own files."""
 _NONE = -1
 
 
@@ -74,10 +74,11 @@ class Index:
         total = int(self._starts[-1])
         self._keys, self._origins = np.zeros(total, np.uint64), np.zeros(total, np.uint32)
         ids, self._free = np.zeros(total, np.uint64), np.zeros(total, bool)
-        for start, ledger in zip(self._starts, readable_ledgers(self._chunks), strict=False):
+        ledgers = readable_ledgers(self._chunks)
+        for saved, start, ledger in zip(self._chunks, self._starts, ledgers, strict=False):
             calls, span = ledger.calls, slice(start, start + len(ledger.calls))
             self._keys[span], self._origins[span] = calls["key"][:, 0], calls["origin"]
-            stale = [id for id, reads in ledger.reads.items() if not is_current(reads)]
+            stale = [id for id, reads in ledger.reads.items() if not is_current(saved, reads)]
             ids[span] = calls["id"]
             self._free[span] = ~np.isin(calls["id"], np.array(stale, np.uint64))
 

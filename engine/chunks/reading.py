@@ -47,7 +47,9 @@ class _Stored:
         # No input column of a regrouped batch is left: its step has checked that none is wanted.
         self.shapes = [s._replace(dropped=None) if s.regrouped else s for s in self.ledger.shapes]
         counts = self.ledger.calls["rows"]
-        self.origins = mixed(np.repeat(self.ledger.calls["origin"], counts), ordinals(counts))
+        origins, numbers = np.repeat(self.ledger.calls["origin"], counts), ordinals(counts)
+        # A call's first row keeps its origin, so a step that is put in between swaps no samples.
+        self.origins = np.where(numbers, mixed(origins, numbers), origins)
 
     @cached_property
     def inputs(self) -> tuple[Rows, int]:

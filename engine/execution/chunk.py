@@ -179,7 +179,7 @@ class _Attempt:
         small = table.num_columns and table.num_rows < _FEWEST_ROWS_A_BATCH * table[0].num_chunks
         table = table.combine_chunks() if small and table.nbytes < 1 << 30 else table
         task, reads = self.task, self.built.reads()
-        section = ledger.section(task.key, config.fingerprint, task.chunk.rows, reads, task.index)
+        section = ledger.section(task.key, config.fingerprint, task.chunk.rows, reads, task.id)
         if config.is_last:
             section, table = marked(section, table, task.chunk.split)
         return content_of(section, table, ledger.encode()), table.nbytes

@@ -60,6 +60,7 @@ class Dispatcher:
         self._journal, self._failures = journal, failures
         self._options = context.built.step.options
         self._recorder = None if context.built.step.service else context.built.recorder
+        self._notes_files = bool(self._recorder and self._recorder.scope.mentions.targets)
         self.calls = self.rows = 0
         """As of the last `report`: calls that were made, and input rows that are finished."""
         self.cost = 0.0
@@ -170,6 +171,10 @@ class Dispatcher:
                 (call.reads or {}) | own | {n: reads[n] for n in reads if n in own or n in common}
             )
 
+    def _note_files(self, call: Call, returned: list[Any]) -> None:
+        if made := self._built.recorder.made(returned):
+            call.reads = (call.reads or {}) | made
+
     def _pay(self, running: _Running, dollars: float) -> None:
         calls = running.calls
         self._shared.dollars.add(dollars)
@@ -187,6 +192,8 @@ class Dispatcher:
         finally:
             if recorder and started and (reads := recorder.stop(started, running.seen)):
                 self._bind(calls, reads)
+        if self._notes_files:
+            self._note_files(call, [row for row, _ in call.returned])
         self._journal.rows.append(call)
         self._unreported.append((1, 1))
 
@@ -244,10 +251,17 @@ class Dispatcher:
             indices = [call.block.index + call.block.good[call.number] for call in calls]
         running.calls, started = calls, (recorder := self._recorder) and recorder.start(values)
         try:
-            return await self._application.to_batch(argument, indices, as_table)
+            table, shape = await self._application.to_batch(argument, indices, as_table)
         finally:
             if recorder and started and (reads := recorder.stop(started, running.seen)):
                 self._bind(calls, reads)
+        if self._notes_files:
+            rows = table.select(
+                [f.name for f in table.schema if "string" in str(f.type)]
+            ).to_pylist()
+            for at, call in enumerate(calls):
+                self._note_files(call, rows if len(calls) == 1 else rows[at : at + 1])
+        return table, shape
 
     def finished_without_call(self, rows: int) -> None:
         self._unreported.append((0, rows))

@@ -148,6 +148,6 @@ def with_own_calls(
     wanted = np.ones(call_count(chunk, keying), bool)
     for hit in hits:
         wanted[hit.positions] = False
-    stored = Index(own, [hit.saved for hit in hits], np.empty(0, np.uint64), lambda _: True)
+    stored = Index(own, [hit.saved for hit in hits], np.empty(0, np.uint64), lambda *_: True)
     keys = keys_of_chunk(keying, config.cache, (chunk, index))
     return hits + stored.match([(keys.keys, keys.origins, wanted)], keying)[0]

@@ -1,7 +1,8 @@
 """What files, folders and environment variables hold now, under names that suit any machine.
 
 A name is `env:MODEL`, `file:` and a path, `table:app.db:prompts`, or `declared:` and a path or URL
-from `depends_on`. A path may be a file's, a folder's, or a pattern such as `docs/*.md`.
+from `depends_on`. A path may be a file's, a folder's, or a pattern such as `docs/*.md`. What a call
+wrote has `made:` in the place of `file:`.
 """
 
 import os
@@ -94,7 +95,9 @@ class Digests:
 def _stamp(info: os.stat_result) -> str:
     """Empty if a second write, within one tick of the filesystem's clock, could leave it as it is."""
     is_settled = time.time_ns() - info.st_ctime_ns > 20_000_000
-    return f"{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}" if is_settled else ""
+    return (
+        f"{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}:{info.st_ino}" if is_settled else ""
+    )
 
 
 def _blocks(path: str, info: os.stat_result) -> Iterator[bytes]:

@@ -17,8 +17,8 @@ from typing import Any
 from prefect_chunks.engine.fingerprint.project import OURSELVES
 
 _EVENTS = {"open", "sqlite3.connect", "os.rename", "os.remove", "os.putenv", "os.environ"}
-_EVENTS |= {"os.listdir", "os.scandir", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob"}
-_EVENTS |= {"pickle.find_class", "missing"}
+_EVENTS |= {"os.listdir", "os.scandir", "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"}
+_EVENTS |= {"pickle.find_class", "tested"}
 _NOT_THE_STEP = (OURSELVES, "importlib._", "_frozen", "linecache", "zipimport")
 
 current_call: ContextVar[Any] = ContextVar("current_call", default=None)
@@ -45,17 +45,17 @@ def install() -> None:
 
 
 def _reporting(test: Callable[..., bool]) -> Callable[..., bool]:
-    """A test of a path, which no event reports, that is heard of when it finds nothing."""
+    """A test of a path, which no event reports, made to report itself."""
 
     @wraps(test)
     def observed(*arguments: Any, **options: Any) -> bool:
-        if not (is_there := test(*arguments, **options)) and arguments and current_call.get():
+        if arguments and current_call.get():
             caller: Any = sys._getframe(1)
             module = caller.f_globals.get("__name__", "").partition(".")[0]
             is_of_path = module == "pathlib" and caller.f_back.f_globals.get("__name__") != module
             if is_of_path or module not in sys.stdlib_module_names:  # Not one within `makedirs`.
-                _hear("missing", arguments)
-        return is_there
+                _hear("tested", arguments)
+        return test(*arguments, **options)
 
     return observed
 
@@ -63,7 +63,7 @@ def _reporting(test: Callable[..., bool]) -> Callable[..., bool]:
 def _hear(event: str, arguments: Any) -> None:
     if not (event in _EVENTS and recorders and isinstance(arguments[0], str | bytes | os.PathLike)):
         return
-    callers = _callers(sys._getframe(2 if event in ("os.environ", "missing") else 1), event)
+    callers = _callers(sys._getframe(2 if event in ("os.environ", "tested") else 1), event)
     if not (first := next(callers, None)):
         return
     if call := current_call.get():
@@ -78,7 +78,7 @@ def _hear(event: str, arguments: Any) -> None:
 def _callers(frame: Any, event: str) -> Iterator[tuple[str, str]]:
     """The modules and functions that led to an event, other than the standard library's."""
     while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(_NOT_THE_STEP):
-        if event == "os.scandir" and module in ("glob", "pathlib"):  # The pattern was heard.
+        if event == "os.scandir" and module == "glob":  # The pattern was heard.
             return
         if module.partition(".")[0] not in sys.stdlib_module_names:
             yield module, frame.f_code.co_name
@@ -89,14 +89,14 @@ def _meaning(event: str, arguments: Any) -> tuple[str, str]:
     """What was done, and to what.
 
     A variable is "got" or "set", and a class "unpickled". A path is "written", "read", "listed", "opened"
-    to be read and maybe changed, or found "missing".
+    to be read and maybe changed, or "tested" for.
     """
     if event == "pickle.find_class":
         return "unpickled", ":".join(arguments)
     subject = os.fsdecode(arguments[event == "os.rename"])
     if event == "os.environ":
         return "got", subject
-    if event == "missing":
+    if event == "tested":
         return event, subject
     if event == "os.putenv":
         return "set", f"{subject}={os.fsdecode(arguments[1])}"
@@ -108,5 +108,7 @@ def _meaning(event: str, arguments: Any) -> tuple[str, str]:
         return "written", subject
     if event in ("open", "sqlite3.connect"):
         return "read", re.sub(r"^file:|\?mode=.*", "", subject)
+    if event == "glob.glob/2":
+        return "listed", os.path.join(os.fsdecode(arguments[2] or ""), subject)
     pattern = ("**/" if "rglob" in event else "") + str(arguments[1]) if "Path" in event else "*"
-    return "listed", subject if event == "glob.glob" else f"{subject}/{pattern}"
+    return "listed", f"{subject}/{pattern}"

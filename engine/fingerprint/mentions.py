@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -13,6 +14,8 @@ from prefect_chunks.storage.redact import is_key_name
 
 LookUp = Callable[[Chain], Any]
 _JOINS = {"Path", "join", "joinpath", "glob", "str", "resolve", "abspath", "expanduser"}
+_IMPORTS = ("import_module", "__import__", "locate", "resolve_name")
+_IN_LOCAL_TIME = ("fromtimestamp", "astimezone", "mktime")
 _PROBES = {"exists", "is_dir", "is_file", "isdir", "isfile"}
 # A word under such a key, or one that is only compared, is not the folder of that name.
 _LABELS = "type|role|kind|source|split|label|status|category|task"
@@ -20,7 +23,7 @@ _SAVES = re.compile(
     r"^(?!.*\.(load|read)\w*$).*"
     r"(imwrite|^(sf|soundfile)\.write|(?<![a-z])write_|Writer$|\b(save|export|sink_|to_parq))"
 )
-_LOADS = re.compile(r"(?i)read|load|scan_|from_|open|session").search
+_LOADS = re.compile(r"(?i)read|load(?!s)|scan_|from_|open|session|getsize").search
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 # Any other file that a program is given by its full name is as likely to be read as written.
 _WRITTEN_BY_PROGRAM = re.compile(r"\*|(^|/)(te?mp|out|output|scratch)[\d_.-][^/]*$").search
@@ -37,10 +40,12 @@ class Mentions:
         """The paths that it writes to, each by "python", "native" code or another "program"."""
         self.given: dict[str, list[str]] = {}
         """By the name of a function, the arguments of the last call of it."""
+        self.computed: set[str] = set()
+        """The names of the functions that some call gives an argument which is not known."""
         self.sources: set[str] = set()
         """Patterns for the files that it passes to any other call, which presumably reads them."""
         self.loaded: set[str] = set()
-        """The texts that it passes to a call which is named like a reader."""
+        """The texts that it passes to a call which is named like a reader, and a program's unknown ones."""
         self.handed_on: set[str] = set()
         """The texts that it passes to a call other than `open`, which may look at the file unseen."""
         self.commits = self.passes_environment = False
@@ -71,6 +76,7 @@ class Mentions:
         children, name = list(ast.iter_child_nodes(node)), name_of(node)
         self.commits |= name in ("commit", "to_sql") or getattr(node, "arg", "") == "autocommit"
         self.passes_environment |= name == "environ" and not isinstance(node, ast.Subscript)
+        self.variables.update(["TZ"] if name in _IN_LOCAL_TIME else [])
         match node:
             case ast.If(test, [*_, ast.Raise()], []) if "environ" not in ast.dump(node):
                 self.flags.update(os.path.normpath(_spell(n, look_up)) for n in ast.walk(test))
@@ -87,16 +93,21 @@ class Mentions:
                 children = [v for k, v in pairs if not (_is_word(k, _LABELS) and _is_word(v))]
             case ast.Compare():
                 children = [child for child in children if not _is_word(child)]
-            case ast.Call() if name == "getLogger":
+            case ast.Call() if name in (
+                "getLogger",
+                "FileSystemLoader",
+            ):  # Jinja's reads are all seen.
                 return
             case ast.Assign([target], value) | ast.withitem(value, ast.Name() as target):
                 local[chain_of(target)] = _spell(value, lambda c: local.get(c) or look_up(c))
-            case ast.Call(_, [first, *_]) if name in ("getenv", "import_module", "__import__"):
+            case ast.Call(_, [first, *_]) if name in ("getenv", *_IMPORTS):
                 (self.variables if name == "getenv" else self.modules).add(_spell(first, look_up))
             case ast.Call(called, given) if name in _PROBES:
                 self.probed.add(
                     _spell(given[0] if given else getattr(called, "value", node), look_up)
                 )
+            case ast.Call(ast.Attribute(start, "joinpath" | "glob"), parts):
+                children = [start, *parts]  # The folder alone is not what is read.
             case ast.Call():
                 self._add_targets(node, lambda chain: local.get(chain) or look_up(chain))
         if (text := _spell(node, look_up)).strip("*") and text != look_up(("__file__",)):
@@ -126,12 +137,15 @@ class Mentions:
                 for end in (".py", "/__main__.py"):
                     self.texts.setdefault(module.replace(".", "/") + end, set())
             self.passes_environment |= bool(is_program)
+            self.loaded |= texts & {"*"} if is_program else set()
             paths = {text for text in texts if re.search("[/.]", text)}
             paths = set(filter(_WRITTEN_BY_PROGRAM, paths)) if is_program else paths
             way = "program" if is_program else "native"
             self.targets |= dict.fromkeys(paths or texts & {"*"} or [os.devnull], way)
         elif name_of(call) not in _JOINS:
             self.given[name_of(call)] = passed = [_spell(node, look_up) for node in call.args]
+            named = (_spell(keyword.value, look_up) for keyword in call.keywords)
+            self.computed.update([name_of(call)] if "*" in "".join([*passed, *named]) else [])
             self.handed_on.update(() if called == "open" else map(anywhere, passed))
             if name_of(call) == "stat":
                 self.handed_on.add(anywhere(_spell(getattr(call.func, "value", call), look_up)))
@@ -164,6 +178,13 @@ def _spell(node: ast.AST, look_up: LookUp) -> str:
             return os.path.join(_spell(left, look_up), _spell(right, look_up))
         case ast.Attribute(inner, "parent") | ast.Call(ast.Attribute(_, "dirname"), [inner]):
             return os.path.dirname(_spell(inner, look_up)) or "*"
+        case ast.Subscript(ast.Attribute(inner, "parents"), ast.Constant(int(up))):
+            return "/".join(_spell(inner, look_up).split("/")[: -1 - up]) or "*"
+        case ast.Call(ast.Attribute(inner, "with_name"), [name]):
+            return f"{os.path.dirname(_spell(inner, look_up)) or '*'}/{_spell(name, look_up)}"
+        case ast.Call(called, [given]) if name_of(called) == "files":  # Of `importlib.resources`.
+            package = _spell(given, look_up)
+            return str([*getattr(sys.modules.get(package), "__path__", ()), package][0])
         case ast.Call(called, parts) if name_of(called) in _JOINS:
             start = _spell(getattr(called, "value", called), look_up).removeprefix("*")
             return os.path.join(start, *(_spell(part, look_up) for part in parts)) or "*"

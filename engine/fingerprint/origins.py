@@ -13,6 +13,7 @@ from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import Project
 
 _FILLS_NOTHING = re.compile(r"print|log|register|map_|plan|display").search
+_HANDLE = r"(?:(\w+) = )?(?:{})\.(?:cursor|connect|begin)\(\)(?: as (\w+))?"
 
 
 class Place(NamedTuple):
@@ -61,12 +62,21 @@ def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, di
     for value, place in itertools.product(holders, places(project)):
         for name in [name for name, held in list(place.own.items()) if held is value]:
             if found := _setting_up(name, place.run_nodes()):
-                yield ast.Module(found, []), {k: v for k, v in place.visible.items() if k != name}
+                loops = (node.target for node in found if isinstance(node, ast.For))
+                hidden = {name, *(chain[0] for target in loops for chain in syntax.chains(target))}
+                yield (
+                    ast.Module(found, []),
+                    {k: v for k, v in place.visible.items() if k not in hidden},
+                )
 
 
 def _setting_up(name: str, nodes: list[ast.AST]) -> list[Any]:
-    """Assignments to a variable with their conditions, and the calls that it then takes part in."""
+    """Assignments to a variable with their conditions, and the calls that it then takes part in.
+
+    So does a cursor or a connection that it gives. A loop around such a call counts by what it is over.
+    """
     found: list[Any] = []
+    handles = {name}
     for node in nodes:
         if _binds(node, name):  # One at the left margin replaces those of earlier cells.
             uses = [chain for chain in syntax.chains(node) if chain[0] == name]
@@ -74,10 +84,23 @@ def _setting_up(name: str, nodes: list[ast.AST]) -> list[Any]:
             found = [node] if is_new else [*found, node]
         elif isinstance(node, ast.If) and any(_binds(part, name) for part in ast.walk(node)):
             found += [] if "__name__" in ast.dump(node.test) else [node.test]
-        elif found and isinstance(node, ast.Expr | ast.Assign):
-            is_method = re.fullmatch(rf"{name}\..*(?<!\(\))", ast.unparse(node))
-            found += [node] if is_method or _is_given(name, node) else []
+        elif handle := re.fullmatch(_HANDLE.format("|".join(handles)), _text_of(node)):
+            handles.update(filter(None, handle.groups()))
+        elif found and isinstance(node, ast.For):
+            if any(_fills(handles, part) for part in ast.walk(node)):
+                found.append(ast.For(node.target, node.iter, [], [], lineno=0))
+        elif found and _fills(handles, node):
+            found.append(node)
     return found
+
+
+def _text_of(node: ast.AST) -> str:
+    return ast.unparse(node) if isinstance(node, ast.Expr | ast.Assign | ast.withitem) else ""
+
+
+def _fills(names: set[str], node: ast.AST) -> bool:
+    text = "" if isinstance(node, ast.withitem) else _text_of(node)
+    return any(re.fullmatch(rf"{n}\..*(?<!\(\))", text) or _is_given(n, node) for n in names)
 
 
 def _is_given(name: str, statement: ast.AST) -> bool:

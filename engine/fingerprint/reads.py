@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect_chunks.engine.fingerprint import events, modules, references
+from prefect_chunks.engine.fingerprint.by_row import RowPaths, file_names, flat, naming
 from prefect_chunks.engine.fingerprint.digests import ABSENT, Digests
 from prefect_chunks.engine.fingerprint.scope import DATABASE, fits, is_file_name
 from prefect_chunks.engine.fingerprint.writes import Writes
@@ -22,7 +23,9 @@ from prefect_chunks.engine.fingerprint.writes import Writes
 Reads = dict[str, str]
 CHANGED = "changed during the run"
 _MOST_MISSING = 200  # Past this many files, a missing one stands for its kind in its folder.
-_OF_MACHINE = re.compile(r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(DEVICES|THREADS)")
+_OF_MACHINE = re.compile(
+    r"HOME|PATH|PWD|USER|HOSTNAME|TMPDIR|PREFECT_.*|.*_(VISIBLE_DEVICES|NUM_THREADS)"
+)
 _ADDRESS = re.compile(r".*_(BASE_URL|API_BASE|ENDPOINT|HOST|MODEL|DEPLOYMENT)")
 
 
@@ -40,6 +43,11 @@ def is_declared(name: str) -> bool:
     return name.startswith("declared:")
 
 
+def is_made(name: str) -> bool:
+    """Whether it is no read, but a file that a call wrote and returned the path of."""
+    return name.startswith("made:")
+
+
 class Recorder:
     """The reads of one step in one process. Its calls may run in many threads or tasks at once."""
 
@@ -51,10 +59,12 @@ class Recorder:
         """For every read, its digest when it was first made, or `CHANGED`."""
         self._whole, self._named = set[str](), set(self.scope.named)
         """What binds the step: seen, and maybe unseen unless rows name the files in it."""
-        folders = (name for name in self.scope.folders if "/" in name or "*" not in name)
-        self._starts = tuple(re.sub(r"[^/]*\*.*", "", f"{name[5:]}/") for name in folders)
-        self._by_value: dict[str, set[str]] = {}
-        """The reads that each value has named, which bind any later call with that value too."""
+        self._paths = RowPaths(self.scope)
+        self._by_value: dict[str, dict[str, set[str]]] = {}
+        """Each read that values have named, under the rarest of them and with all. It binds any later
+        call that has them all, which may get the file from a cache."""
+        self._tested: set[str] = set()
+        """The files that were only tested for, which says nothing of the others in their folder."""
         self._cached: set[str] = set()
         """What was opened behind a cache. It binds the step, as any call may get it unseen."""
         self._opened: set[str] = set()
@@ -67,6 +77,9 @@ class Recorder:
             self.observe("got", variable, "__main__", None)
         for path in self.scope.single_files:
             self._follow(path)
+            if self.scope.mentions.passes_environment:
+                for variable in references.placeholders(path):
+                    self.observe("got", variable, "__main__", None)
         events.install()
         events.recorders.add(self)
 
@@ -88,30 +101,52 @@ class Recorder:
             else:
                 may_name = type(cell) is dict
             if may_name:
-                reads |= {name: self._digest(name) for name in self._named_by(cell)}
+                reads |= {name: self._digest(name) for name in self._paths.files(cell)}
         return cells, reads
 
     def stop(self, started: tuple[list[Any], Reads], seen: set[str]) -> Reads | None:
         """Call this after it. Empties `seen`, and returns the reads that bind only this call."""
         cells, reads = started
-        if not (seen or reads or self._by_value):
+        if not (seen or reads or self._by_value or self.scope.reads_row_paths):
             return None
-        values = set(map(str, _flat(cells))) - self.scope.texts - {""}
+        values = set(map(str, flat(cells))) - self.scope.texts - {""}
         stems = {os.path.splitext(value)[0] for value in values if is_file_name(value)}
         values |= {*stems, *map(os.path.basename, stems)} - {""}  # As for a picture's caption.
         own = {seen.pop() for _ in range(len(seen))}
         self._sort_out(own - reads.keys(), values)
-        bound = {*reads}.union(*(self._by_value.get(value, ()) for value in values))
-        for name in bound:
+        named = (pair for value in values for pair in [*self._by_value.get(value, {}).items()])
+        for name in {*reads, *(name for name, namers in named if namers <= values)}:
             before, path = reads.get(name), self.scope.path_of(name)
             reads[name] = self._digest(name)
             if before not in (None, reads[name]):
                 self._writes.consider(path, is_new=before == ABSENT)
             if name in self._writes:
                 del reads[name]
-            elif reads[name] != ABSENT and not (self.scope.has_warm_cache and name in self._cached):
+            elif reads[name] == ABSENT or name in self._tested:
+                continue
+            elif not (self.scope.has_warm_cache and name in self._cached):
                 self._named -= {n for n, at in self.scope.folders.items() if fits(path, [at])}
+        for name in (
+            self._paths.in_folders(values, own - self._tested) if self.scope.reads_row_paths else ()
+        ):
+            if name not in self._first and self._is_new(name):
+                self._digests.note_written(name)
+            if name not in self._writes:  # Hashed once, since all rows may share one large folder.
+                reads.setdefault(name, self._first.get(name) or self._digest(name))
         return reads or None
+
+    def made(self, returned: Iterable[Any]) -> Reads:
+        """The files that a call has written under a computed name, among the values that it returned."""
+        scope, found = self.scope, {}
+        for name in map(scope.name_of, file_names(returned)):
+            if scope.path_of(name) not in scope.single_files and self._is_new(name):
+                found[name.replace("file:", "made:", 1)] = self._digests.of(name)
+        return found
+
+    def _is_new(self, name: str) -> bool:
+        """Whether a file, or any in a folder, has changed since the run began."""
+        files = self.scope.files(self.scope.path_of(name))
+        return any(info.st_ctime_ns > self.scope.began_ns for _, info in files)
 
     def reads(self) -> Reads:
         """All that binds the whole step so far."""
@@ -139,7 +174,8 @@ class Recorder:
 
     def observe(self, action: str, subject: str, module: str, seen: set[str] | None) -> None:
         """Note what a module did. `seen` is None in a thread that a call has started."""
-        project = self.scope.project
+        project, is_jinja = self.scope.project, module.startswith("jinja2")
+        is_own = project.owns(module) or (is_jinja and "-packages/" not in subject)
         if action not in ("got", "set", "unpickled") and os.getcwd() != project.folder:
             subject = os.path.abspath(subject)
         if action == "got":
@@ -155,29 +191,42 @@ class Recorder:
                     self._bind("file:<project>/.env", self._whole)
         elif action == "unpickled":
             self._bind_class(*subject.split(":", 1))
-        elif action == "missing" and not (project.owns(module) and self._may_be_read(subject)):
-            return
-        elif action in ("opened", "missing"):
-            self._opened.add(self.scope.name_of(subject))
-            self.observe("read", subject, module, seen)
-        elif action == "read" and (name := self.scope.name_of(subject)) in self._whole:
+        elif action != "tested" or (is_own and self._may_be_read(subject)):
+            self._observe_path(action, subject, is_own, is_jinja, seen)
+
+    def _observe_path(
+        self, action: str, subject: str, is_own: bool, is_jinja: bool, seen: set[str] | None
+    ) -> None:
+        """`is_own` says that the project's code did it, and not a library's."""
+        scope, name, path = self.scope, self.scope.name_of(subject), os.path.abspath(subject)
+        is_there, is_read = os.path.lexists(path), action not in ("written", "listed")
+        if action == "opened" or (action == "tested" and not is_there):
+            self._opened.add(name)
+        if action != "tested":
+            self._tested.discard(name)
+        elif name not in self._first:
+            self._tested.add(name)
+
+        if is_read and name in self._whole:
             if name not in self._writes:
                 self._digest(name)
-        elif self.scope.is_left_out(path := os.path.abspath(subject)):
+        elif scope.is_left_out(path):
             return
         elif action == "written":
             self._writes.add(path)
-        elif not os.path.isdir(path) and (name := self.scope.name_of(subject)) not in self._writes:
-            is_near = path.startswith(project.root + "/") or name[5:].startswith(self._starts)
-            if project.owns(module) or (action == "read" and is_near and "-packages/" not in path):
+        elif not os.path.isdir(path) and name not in self._writes:
+            is_near = path.startswith(scope.project.root + "/") or name[5:].startswith(
+                self._paths.starts
+            )
+            if is_own or (is_read and is_near and "-packages/" not in path):
                 if seen is None:  # What was read before and is not the step's is some row's.
                     seen = set() if name in self._first and name not in self._named else self._whole
                 if name not in self._first:
                     self._follow(path)
-                guessed = self.scope.guessed if os.path.lexists(path) else ()
-                self._named -= {n for n in guessed if fits(path, [self.scope.path_of(n)])}
+                if is_there and action != "tested":
+                    self._named -= {n for n in scope.guessed if fits(path, [scope.path_of(n)])}
                 self._bind(name, seen)
-                if module.startswith("jinja2") or self._is_filling_cache():
+                if is_jinja or self._is_filling_cache():
                     self._cached.add(name)
 
     def _is_filling_cache(self) -> bool:
@@ -189,7 +238,10 @@ class Recorder:
         )
 
     def _may_be_read(self, path: str) -> bool:
-        return not (os.path.lexists(path) or os.path.normpath(path) in self.scope.mentions.flags)
+        """Of a file that is tested for: not if it only makes a call fail, or is an earlier output."""
+        mentions = self.scope.mentions
+        is_output = os.path.lexists(path) and fits(os.path.abspath(path), mentions.targets_of())
+        return not (is_output or os.path.normpath(path) in mentions.flags)
 
     def _bind_class(self, module: str, name: str) -> None:
         """A pickle holds an object's state, but the code of its class stays in the project."""
@@ -214,14 +266,15 @@ class Recorder:
 
     def _sort_out(self, names: set[str], values: set[str]) -> None:
         """Give each read to the values that name it, or else to the step."""
-        naming = {name: _naming(values, name) for name in names}
+        namers = {name: naming(values, name) for name in names}
         # Row 0 may only happen to be the first to load 0.txt, 1.txt and 2.txt.
-        shared = {(os.path.dirname(name), name[-4:]) for name in names if not naming[name]}
+        shared = {(os.path.dirname(name), name[-4:]) for name in names if not namers[name]}
         self._whole.update(name for name in names if (os.path.dirname(name), name[-4:]) in shared)
         self._whole |= names & self.scope.named.keys()
         for name in names - self._whole:
-            for value in naming[name]:
-                self._by_value.setdefault(value, set()).add(name)
+            rarest = min(sorted(namers[name]), key=lambda value: len(self._by_value.get(value, ())))
+            files = self._by_value.setdefault(rarest, {})
+            files[name] = files.get(name, values) & namers[name]
         for name in names & self._whole & self._opened if len(self._whole) > _MOST_MISSING else ():
             self._whole.discard(name)
             pattern = self.scope.name_of(
@@ -247,23 +300,6 @@ class Recorder:
             self._named.add(other)  # In a folder that the step writes in, files count one by one.
             self._check_unseen(other)
 
-    def _named_by(self, cell: Any) -> Iterator[str]:
-        """The files that a value names by itself or inside a folder that the step names.
-
-        So do those that differ only by an extension which the code spells, as a picture's mask does.
-        """
-        dotted = (text for text in _flat([cell]) if type(text) is str and "." in text[-12:])
-        texts = [text for text in dotted if is_file_name(text) and "://" not in text]
-        scope = self.scope
-        for path in {os.path.join(folder, t) for t in texts for folder in ("", *self._starts)}:
-            local = scope.project.local(path)
-            may_appear = "/" in path and os.path.isdir(os.path.dirname(local))
-            if (may_appear or os.path.isfile(local)) and local not in scope.ignored:
-                yield scope.name_of(path)
-            for other in (os.path.splitext(path)[0] + extension for extension in scope.extensions):
-                if os.path.isfile(beside := scope.project.local(other)):
-                    yield from () if beside in scope.ignored else [scope.name_of(other)]
-
     def _bind(self, name: str, names: set[str]) -> None:
         self._digest(name)
         names.add(name)
@@ -274,22 +310,3 @@ class Recorder:
             if name in self._opened:
                 self._writes.add(self.scope.path_of(name))
         return self._first[name]
-
-
-def _naming(values: set[str], name: str) -> set[str]:
-    """The values that are a whole part of a read's path, with or without the extension."""
-    path = f"/{name[5:]}/"
-    return {value for value in values if f"/{value}/" in path or f"/{value}." in path}
-
-
-def _flat(cells: Iterable[Any]) -> Iterator[Any]:
-    """The texts and whole numbers among some values, other than those of vectors and stored media."""
-    for cell in cells:
-        if type(cell) in (str, int):
-            yield cell
-        elif type(cell) is dict and not cell.get("bytes"):
-            yield from _flat(cell.values())
-        elif type(cell) is list and cell and type(cell[0]) is str and {*map(type, cell)} == {str}:
-            yield from cell  # The quick way for a batch's column of texts.
-        elif type(cell) is list and cell and type(cell[0]) is not float:
-            yield from _flat(c for c in cell if not (type(c) is list and c and type(c[0]) is int))

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from prefect_chunks.engine.fingerprint.databases import files_in_sql
 from prefect_chunks.engine.fingerprint.digests import SETTINGS
+from prefect_chunks.engine.fingerprint.scope import variables_in
 from prefect_chunks.engine.fingerprint.values import OF_OUTPUT
 
 is_template = re.compile(r".*\.(j2|jinja2?|tmpl|html|md|txt)").fullmatch
@@ -33,6 +34,11 @@ def named_by(path: str, local: Callable[[str], str]) -> Iterator[str]:
     elif is_template(path):
         for name in _INCLUDED(_head(path)):
             yield from (name, os.path.join(os.path.dirname(path), name))
+
+
+def placeholders(path: str) -> list[str]:
+    """The environment variables that a template or some settings may be filled in with."""
+    return variables_in(_head(path)) if is_template(path) or SETTINGS(path) else []
 
 
 def _head(path: str) -> str:

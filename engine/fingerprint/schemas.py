@@ -1,19 +1,21 @@
 """What the user has declared in a class, apart from what libraries have generated from that."""
 
 import annotationlib
+import enum
 import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from prefect_chunks.engine.fingerprint.state import CLOCKS
-from prefect_chunks.engine.fingerprint.syntax import Names
+from prefect_chunks.engine.fingerprint.syntax import Names, lines_of
 
 # The members of a class that were typed. What libraries generate differs between their releases.
 _DECLARED = re.compile(
     r"__(dataclass_fields|pydantic_(fields|config|generic_metadata)|private_attributes|attrs_attrs"
     r"|required_keys|orig_bases)__|(?!_abc_|_is_protocol|_.*_$).*"
 )
+_OF_PYTHON = re.compile(r"__(module|qualname|doc|firstlineno|pydantic_\w+)__|_[^_].*").fullmatch
 _VARYING = {*CLOCKS.split("|"), "uuid1", "uuid4"}
 _OF_STRUCT = ("tag", "tag_field", "array_like", "omit_defaults", "forbid_unknown_fields")
 
@@ -23,10 +25,16 @@ def members(kind: type) -> dict[str, Any]:
     return {
         name: member
         for name, member in own
-        if name != "__annotate_func__" and (_DECLARED.fullmatch(name) or is_typed(member))
+        if name != "__annotate_func__"
+        and (_DECLARED.fullmatch(name) or is_typed(member) or _is_note(name, member))
         if not inspect.ismemberdescriptor(member)
         if not (is_mapped and "sqlalchemy" in type(member).__module__)
     }
+
+
+def _is_note(name: str, member: Any) -> bool:
+    """Whether it is such as `__version__ = "2"`."""
+    return type(member) in (str, int) and not _OF_PYTHON(name)
 
 
 def is_orm_model(kind: type) -> bool:
@@ -34,15 +42,16 @@ def is_orm_model(kind: type) -> bool:
 
 
 def docstring(kind: type) -> list[str] | str:
-    """Its words. A dataclass without one gets its signature, or a descriptor, which do not count."""
+    """Its lines. A dataclass without one gets its signature, or a descriptor, which do not count."""
     doc = vars(kind).get("__doc__")
-    return doc.split() if isinstance(doc, str) and not doc.startswith(kind.__name__ + "(") else ""
+    return lines_of(doc) if isinstance(doc, str) and not doc.startswith(kind.__name__ + "(") else ""
 
 
 def options(kind: Any) -> list[Any]:
     """What was declared but shows in no member or annotation."""
     own, is_local = vars(kind), "<locals>" in kind.__qualname__
     found = [field.annotation for field in own.get("__pydantic_fields__", {}).values() if is_local]
+    found += [list(kind.__members__)] if isinstance(kind, enum.EnumType) else []  # Their order.
     if "__dataclass_params__" in own:
         found += [method for method in ("__repr__", "__eq__") if method not in own]
     if struct := getattr(kind, "__struct_config__", None):  # Of msgspec.

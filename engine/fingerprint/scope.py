@@ -30,7 +30,7 @@ from prefect_chunks.storage.redact import redact
 DATABASE = re.compile(r".*\.(db|sqlite3?|duckdb)").fullmatch
 _EXTENSION = re.compile(r"\.[A-Za-z]\w*$").search
 _COMPUTED_NAME = re.compile(r"(?=.*\*)[\w*-][\w.*-]{1,254}").fullmatch  # Without a folder.
-_PLACEHOLDER = re.compile(r"[${]([A-Z][A-Z0-9_]+)").findall
+variables_in = re.compile(r"[${]([A-Z][A-Z0-9_]+)").findall
 _LITTER = re.compile(r".*(/\.[^/]*|/__pycache__|\.log|\.lock|\.wal|-wal|-shm|-journal|~)").fullmatch
 
 
@@ -55,7 +55,8 @@ class Scope:
         watched = {id(cache) for cache, _ in filled_by_runs.values()}
         self.has_warm_cache = any(holds_content(c) for c in caches if id(c) not in watched)
         """Whether a call may get a file that no run was seen to open."""
-        self._has_keyed_cache = bool(self.cache_fillers) or "jinja2" in found.packages
+        has_any_key = self.cache_fillers & (self.mentions.computed | found.roots | {"<lambda>"})
+        self._has_keyed_cache = bool(has_any_key) or "jinja2" in found.packages
         outputs = self.mentions.outputs("python", "native")
         self.outputs = {path for path in outputs if re.search(r"[^*]/[^/]*$", path)}
         """The patterns of the files that the code only writes, where it spells their folder."""
@@ -74,10 +75,12 @@ class Scope:
         self.variables |= self.mentions.keys & (values.keys() - os.environ.keys())
         if self.mentions.passes_environment:  # To a copy, a template or a shell.
             self.variables |= set(filter(str.isupper, self.mentions.keys))
-            self.variables.update(name for text in self.texts for name in _PLACEHOLDER(text))
+            self.variables.update(name for text in self.texts for name in variables_in(text))
         texts = self.texts | {values.get(name, "") for name in self.variables}
         queried = {path for sql in spelled for path in files_in_sql(sql)}
-        texts |= queried
+        texts |= queried | {
+            text for text in self.mentions.loaded if re.match(r"[^*]+/.*\*.*/[^*]+$", text)
+        }
         texts = {t.removeprefix("*/") for t in texts if t in spelled or not t.endswith(".py")}
         paths = _paths(texts, ["", self.project.root])
         paths |= _paths(filter(is_file_name, texts), sorted(filter(os.path.isdir, paths)))
@@ -89,7 +92,7 @@ class Scope:
         self.guessed = set(map(self.name_of, patterns))
         """Patterns of computed names, which count unless Python is seen to open their files."""
         paths |= filled_in | patterns
-        programs = (path for path in paths if path.endswith(".py") and os.path.isfile(path))
+        programs = (file for path in paths if path.endswith(".py") for file in glob.glob(path))
         roots = self.project.import_roots
         paths |= {
             file
@@ -113,6 +116,11 @@ class Scope:
         ends = (t.removeprefix("*") for t in spelled if re.fullmatch(r"\*?\.[A-Za-z]\w*", t))
         self.extensions = set() if self.mentions.targets_of("native", "program") else set(ends)
         """Those by which it may turn a row's path into that of another file to read."""
+        unknown = {text for text in self.mentions.loaded if text.startswith("*")}
+        self.reads_row_paths = bool(unknown)
+        """Whether it gives a reader or a program a path that may start with a row's value."""
+        self.ends = {text[2:] for text in unknown if re.fullmatch(r"\*/[^*]+", text)}
+        """The rest of such paths, where that is spelled."""
         self.sql = Statements(self.texts - self.mentions.of_setup)
 
     def _computed(

@@ -21,7 +21,7 @@ from prefect_chunks.engine.fingerprint.values import CACHED_FUNCTION, attributes
 
 _SETTER = r"set_?\w+|(?:add|register|use|enable|disable)_\w+|configure|use|field_size_limit"
 _ADDER = "add|append|extend|update"
-SETTER = f"{_SETTER}|{_ADDER}"
+SETTER = rf"{_SETTER}|{_ADDER}|fit|load_\w+|eval|half"
 _CALLED = rf"(?:\w+\.)*(?:{_SETTER})|(?:\w+\.)+(?:{_ADDER})"
 _TARGET = r"""\w+(?:\.\w+|\.get\w*\(\)|\[['"][^'"]*['"]\])+"""
 _SUBJECTS = re.compile(rf"\b(?:(?:{_CALLED})(?=\()|{_TARGET}(?=[^\n=(]*=[^=]))").findall

@@ -152,7 +152,9 @@ class State:
             is_read |= name in other.read
         if is_read and not all(type(getattr(s, "value", None)) in (int, float) for s in starts):
             return None  # Whoever gets hold of anything but a number may change it.
-        is_aliased = re.search(rf"\b{name}( as |=)", "".join(texts))  # By an import or a keyword.
+        is_aliased = re.search(
+            rf"\b{name} as |[(,]\s*{name}=", "".join(texts)
+        )  # By an import or a keyword.
         is_literal = len({*map(ast.unparse, starts)}) == 1 and _only(_names(starts[0]), _EMPTY)
         return ast.unparse(starts[0]) if is_literal and not is_aliased else None
 

@@ -5,6 +5,7 @@ was edited after import, or there is none) the bytecode stands in, so the hash i
 """
 
 import ast
+import inspect
 import linecache
 import warnings
 from collections.abc import Iterator, Mapping
@@ -93,7 +94,7 @@ def normal(node: Any, name: object = "") -> Any:
             hidden = without_secrets(value) if isinstance(value, str) else value
             return MASK if is_left_out(name, value) else ascii(hidden)
         case ast.Expr(ast.Constant(str(text))):
-            return text.split()  # A docstring, which can be a prompt. Formatters indent it anew.
+            return lines_of(text)
         case ast.Dict(keys, values):
             names = [getattr(key, "value", "") for key in keys]
             return [normal(keys), list(map(normal, values, names, strict=True))]
@@ -105,6 +106,11 @@ def normal(node: Any, name: object = "") -> Any:
             fields = [(k, v) for k, v in ast.iter_fields(node) if v not in (None, [])]
             return [type(node).__name__, *([k, normal(v)] for k, v in fields if k not in _LAYOUT)]
     return ascii(node)
+
+
+def lines_of(docstring: str) -> list[str]:
+    """A docstring, which can be a prompt, without the margins that formatters change."""
+    return [line.rstrip() for line in inspect.cleandoc(docstring).strip().splitlines()]
 
 
 def bytecode(code: Any) -> Any:

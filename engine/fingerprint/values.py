@@ -43,6 +43,7 @@ _PASSING = re.compile(
     r"|cv_results_|refit_time_"
 )
 _ADDRESS = re.compile(r"\w*base_url|_?(api_base|endpoint|endpoint_url|url|host)")
+_IS_URL = re.compile(r"://(?!$|/(:|%3A)memory)").search  # A database in memory has no address.
 # Objects whose content cannot be told from their state, so that the statements that filled them count.
 _FILLED = ("queue.Queue", "_thread._local", "weakref.WeakValueDictionary")
 OF_OUTPUT = re.compile(
@@ -89,6 +90,7 @@ class ValueHasher(ABC):
         self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
         self._keys = self._hidden & redact.environment_secrets(redact.is_left_out)
         """The environment's secrets, which are such under any name that they are given."""
+        self._long_keys = "|".join(re.escape(key) for key in sorted(self._keys) if len(key) >= 16)
 
     @abstractmethod
     def code(self, value: Any) -> Any:
@@ -115,11 +117,16 @@ class ValueHasher(ABC):
         if kind is str and "://" in value:
             self.secrets.update(redact.secrets_in(value))
             value = redact.without_secrets(value)
+        if kind is str and self._long_keys and len(value) < 1024:  # As in "Token " + key.
+            value = re.sub(self._long_keys, redact.MASK, value)
         if may_be_path and ((kind is str and len(value) < 1024) or (kind is int and value < 1e9)):
             is_output = type(name) is str and OF_OUTPUT(name)
             (self.outputs[str(name)] if is_output else self.texts).add(str(value))
         if kind in SCALARS:
-            value = self.project.portable(value) if kind is str else value
+            if kind is str:  # A database's address may hold a path too.
+                value = self.project.portable(value).replace(
+                    f":///{self.project.root}/", ":<project>/"
+                )
             return checksum(value) if kind is bytes else hex(value) if kind is int else ascii(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, f"cycle {len(self.holders)}"
@@ -199,7 +206,11 @@ class ValueHasher(ABC):
         if _lineage(value)[0] in ("numpy.ndarray", "numpy.memmap") and not value.dtype.hasobject:
             return [str(value.dtype), value.shape, checksum(value.ravel().view("uint8"))]
         state = attributes(value)
-        urls = [str(v) for k, v in state.items() if _ADDRESS.fullmatch(str(k)) and "://" in str(v)]
+        if is_a(value, "jinja2.FileSystemLoader"):  # Its reads are seen, or are in the cache below.
+            return [value.encoding, *(self.value(at, may_be_path=False) for at in value.searchpath)]
+        if is_a(value, "jinja2.Environment"):
+            self.texts.update(str(template.filename) for template in (value.cache or {}).values())
+        urls = [str(v) for k, v in state.items() if _ADDRESS.fullmatch(str(k)) and _IS_URL(str(v))]
         if urls and ("Client" in str(_lineage(value)) or _is_live(value)):
             return self.value([urls, {k: v for k, v in _settings(value).items() if is_plain(v)}])
         if is_a(value, "_contextvars.ContextVar"):

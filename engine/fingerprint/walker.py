@@ -205,7 +205,8 @@ class Walker(ValueHasher):
         local = {name for b in blocks for name in b.co_varnames + b.co_cellvars + b.co_freevars}
         visible = {k: v for k, v in names.copy().items() if k in outer or k not in local}
         if source := syntax.find_source(code):
-            nodes: Any = [*getattr(source, "decorator_list", []), source.body]
+            decorators = getattr(source, "decorator_list", [])
+            nodes: Any = [*(d for d in decorators if not _only_paces(d, names)), source.body]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
             chains, calls = [*syntax.chains(body, True)], self._scan(body, visible | closure, code)
             for name in _queried(body, visible | closure) & visible.keys() - local:
@@ -225,7 +226,7 @@ class Walker(ValueHasher):
         values |= (function.__kwdefaults__ or {}) | vars(function)
         imports = [steps[n - 2 : n + 1] for n, s in enumerate(steps) if s.opname == "IMPORT_NAME"]
         return [
-            [code.co_name, inspect.getargs(code), (function.__doc__ or "").split(), tree],
+            [code.co_name, inspect.getargs(code), syntax.lines_of(function.__doc__ or ""), tree],
             self._read(chains, visible, called),
             self._read(chains, closure, called, key=function),
             [self._import(names, *(step.argval for step in statement)) for statement in imports],
@@ -368,6 +369,12 @@ class Walker(ValueHasher):
             "repeat every call. Assign it to a variable, or build it in the __init__ of a class."
         )
         return [_PROCESS, os.getpid(), id(value)]
+
+
+def _only_paces(decorator: ast.expr, names: Names) -> bool:
+    """Whether it is `@step` or a retry. What can shape rows among their options counts by its value."""
+    found = look_up(syntax.chain_of(getattr(decorator, "func", decorator)), names)
+    return str(getattr(found, "__module__", "")).partition(".")[0] in (OURSELVES, "tenacity")
 
 
 def _queried(tree: ast.AST, names: Names) -> set[str]:

@@ -22,7 +22,7 @@ _MOST_RECORDS = 200
 
 
 class StepRecord(msgspec.Struct):
-    """One version of a step that a run, other than a trial, has started."""
+    """One version of a step that a run has started."""
 
     name: str
     position: int
@@ -81,6 +81,8 @@ class Acceptance(msgspec.Struct):
 class StepHistory(msgspec.Struct):
     records: list[StepRecord] = []
     """The latest last."""
+    trials: list[StepRecord] = []
+    """Since the last full run. Their code is never the one that `accept` takes."""
     accepted: dict[str, list[Acceptance]] = {}
     """By the fingerprint that took them over."""
     accepting: list[str] = []
@@ -108,18 +110,25 @@ class StepHistory(msgspec.Struct):
     def retired_ids(self) -> Any:
         return np.frombuffer(self.retired, "<u8")
 
-    def of(self, identity: Identity) -> list[StepRecord]:
+    def of(self, identity: Identity, trials: bool = False) -> list[StepRecord]:
         """A step's records, the latest first: those of its name, or of a lost name in its place."""
         name = identity.step.name
 
         def is_its(record: StepRecord) -> bool:
             is_lost = record.name not in identity.beside and record.position == identity.position
-            return record.name == name or (is_lost and name not in record.beside)
+            is_renamed = record.fingerprint in identity.beside.values()
+            return record.name == name or (is_lost and not is_renamed and name not in record.beside)
 
-        return list(filter(is_its, reversed(self.records)))
+        return list(filter(is_its, reversed(self.trials if trials else self.records)))
 
     def note(
-        self, identity: Identity, generation: str, run: str, reads: dict[str, str], finished: bool
+        self,
+        identity: Identity,
+        generation: str,
+        run: str,
+        reads: dict[str, str],
+        finished: bool,
+        is_trial: bool = False,
     ) -> None:
         """Make today's version the step's latest. A pinned one stays as it was when it was pinned."""
         step, code = identity.step, identity.code
@@ -140,6 +149,9 @@ class StepHistory(msgspec.Struct):
             identity.following,
             identity.beside,
         )
+        if is_trial:
+            self.trials = [*(old for old in self.trials if not is_todays(old, identity)), record]
+            return
         same = [old for old in self.records if is_todays(old, identity)]
         if same and identity.pinned:
             record.code, record.reads = same[-1].code, reads | same[-1].reads

@@ -66,9 +66,13 @@ def unexplained(plan: Plan, step: StepPlan) -> str:
         return (
             "its input changed, and it counts as reading every column (input_columns names fewer)"
         )
+    if not step.calls and len(head.steps) != len(plan.steps):
+        return "steps were added or removed, so its results are stored in another form"
     if step.identity.position:
         return "its input changed" if step.calls else "the step before it was stored anew"
-    return "the input, a file that a row names, or the way it is cut or stored changed"
+    return (
+        "the input, a file that a row names or a call wrote, or the way it is cut or stored changed"
+    )
 
 
 def _is_redone(plan: Plan, step: StepPlan) -> bool:
@@ -98,13 +102,17 @@ def _edits(record: StepRecord, step: Identity) -> list[str]:
 
 def of_step(plan: Plan, step: Identity) -> list[str]:
     """How a step differs from the one that ran last."""
-    record = _previous(plan, step)
+    record = _previous(plan, step) or next(iter(plan.history.of(step, trials=True)), None)
     if record is None:
         has_run = any(other.keying.format > 1 and other.finished for other in plan.history.records)
         return ["the step is new"] if has_run and plan.job.history.head else []
     if is_todays(record, step):
         return []
     reasons = _differences(record.settings, step.code.arguments | step.settings)
+    if "batched changed" not in reasons and bool(record.keying.batch_size) != bool(
+        step.keying.batch_size
+    ):
+        reasons[reasons.index("batch_size changed")] = "independent changed"
     if not (record.pinned or step.pinned):
         return _edits(record, step) + reasons
     files = [f"{describe(name)} changed" for name in step.changed(step.counted(record.reads))]

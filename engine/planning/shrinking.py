@@ -32,7 +32,8 @@ def refuse_shrinking(folder: Folder, head: Manifest, today: Origins) -> None:
         raise SourceError(
             f"The source has {rows:,} rows, and {gone:,} of the {before:,} that the published "
             "version was made from have gone. Nothing was changed. To keep their output and add "
-            "the new rows, pass append=True. If they are meant to go, pass force=True."
+            "the new rows, pass append=True. If they are meant to go, or are only saved in another "
+            "format now, pass force=True: rows that have a result keep it."
         )
 
 

@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from prefect_chunks.engine.chunks.blocks import call_count, keys_of_chunk
-from prefect_chunks.engine.chunks.index import Hit, Index
+from prefect_chunks.engine.chunks.index import Hit, Index, IsCurrent
 from prefect_chunks.engine.chunks.model import OPENING, Chunk, first_indices
 from prefect_chunks.engine.execution.executor import Executor
+from prefect_chunks.engine.fingerprint.digests import ABSENT
+from prefect_chunks.engine.fingerprint.reads import is_made
 from prefect_chunks.engine.planning.history import StepHistory
 from prefect_chunks.engine.planning.identity import Identity
 from prefect_chunks.engine.planning.store import ResultStore
@@ -95,7 +97,8 @@ def find_stored(
     if _has_accepted_published(identity, store, history):  # Those win, which only `look_up` sees.
         whole = {key: saved for key, saved in whole.items() if store.is_published(saved)}
     stored = {number: whole[key] for number, key in enumerate(keys) if key in whole}
-    unusable = set(_unusable(list(stored.values()), identity, store, withheld))
+    holds = _row_files_hold(identity, store, history)
+    unusable = set(_unusable(list(stored.values()), holds, store, withheld))
     plan = StepPlan(identity, chunks, indices, keys)
     plan.stored = {number: saved for number, saved in stored.items() if id(saved) not in unusable}
     if identity.step.in_order and plan.todo:  # Only calls can rebuild what the step carries.
@@ -116,6 +119,30 @@ def _is_current(saved: StoredChunk, identity: Identity) -> bool:
     return not identity.changed(identity.counted(saved.section.reads))
 
 
+def _row_files_hold(identity: Identity, store: ResultStore, history: StepHistory) -> IsCurrent:
+    """A file that a call made counts only if another call of the step may have written over it.
+
+    The latest results are not checked, so a later step or the user may change or delete their files.
+    """
+    records = [*history.of(identity), *history.of(identity, trials=True)]
+
+    @cache
+    def has_gone_back() -> bool:
+        """Whether other code has made calls that were not published."""
+        recent = (s for own in {r.fingerprint for r in records} for s in store.recent(own))
+        return any(not (store.is_published(s) or _is_own(s, identity)) for s in recent)
+
+    def holds(saved: StoredChunk, reads: dict[str, str]) -> bool:
+        made = {name: held for name, held in reads.items() if is_made(name)}
+        if identity.changed({name: reads[name] for name in reads.keys() - made.keys()}):
+            return False
+        if made and (store.is_published(saved) or store.is_pending(saved)) and not has_gone_back():
+            return True
+        return all(identity.digest_of(name) == ABSENT for name in identity.changed(made))
+
+    return holds
+
+
 def reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, str]:
     names = {name for saved in chunks for name in identity.counted(saved.section.reads)}
     # Tables are hashed only here, since a worker that did so would hold up the others' writes.
@@ -124,7 +151,7 @@ def reads_of(chunks: Sequence[StoredChunk], identity: Identity) -> dict[str, str
 
 
 def _unusable(
-    chunks: list[StoredChunk], identity: Identity, store: ResultStore, withheld: Any
+    chunks: list[StoredChunk], holds: IsCurrent, store: ResultStore, withheld: Any
 ) -> Iterator[int]:
     """The `id` of each chunk with a result that is stale, withheld, or in another of the chunks.
 
@@ -132,7 +159,7 @@ def _unusable(
     """
     with_files = [saved for saved in chunks if saved.section.row_reads]
     for saved, ledger in zip(with_files, readable_ledgers(with_files), strict=True):
-        if not ledger.reads or any(map(identity.changed, ledger.reads.values())):
+        if not ledger.reads or not all(holds(saved, reads) for reads in ledger.reads.values()):
             yield id(saved)
 
     discarded = set(np.unique(withheld >> 32).tolist())
@@ -181,7 +208,7 @@ def look_up(
 
     for keying in sorted(candidates, key=lambda k: not any(map(store.is_published, candidates[k]))):
         chunks = sorted(candidates[keying], key=lambda saved: not store.is_published(saved))
-        index = Index(chunks, in_use, withheld, lambda reads: not identity.changed(reads))
+        index = Index(chunks, in_use, withheld, _row_files_hold(identity, store, history))
         for n, hits in zip(plan.todo, index.match(keyed(index, keying), keying), strict=False):
             plan.hits.setdefault(n, []).extend(hits)
             in_use += [hit.saved for hit in plan.hits[n]]

@@ -24,6 +24,9 @@ class ResultStore:
     def is_published(self, saved: StoredChunk) -> bool:
         return saved.section.ledger.checksum in self._published_ledgers
 
+    def is_pending(self, saved: StoredChunk) -> bool:
+        return saved.folder is self._job.checkpoints
+
     def chunks(self, fingerprint: str) -> list[StoredChunk]:
         """What versions and checkpoints hold, the current version first."""
         if fingerprint not in self._checked:

@@ -4,6 +4,7 @@ import secrets
 import time
 import uuid
 
+import datasets
 import pytest
 from jobs import checkpoints, drain, failing, files, numbered, squared, squarer
 
@@ -115,13 +116,18 @@ def test_chunks_of_two_versions_never_bring_one_result_twice(out):
     assert len(set(samples("a", "b"))) == 2
 
 
-def test_equal_rows_get_their_own_samples_back(out):
+@pytest.mark.parametrize("splits", [["train"], ["train", "validation", "test"]])
+def test_equal_rows_get_their_own_samples_back(out, splits):
+    rows = datasets.Dataset.from_list([{"n": 1}] * (24 // len(splits)))
+    source = datasets.DatasetDict(dict.fromkeys(splits, rows))
+
     def draw(row, bits):  # Chunks with and without wide integers are kept in different files.
         return {"sample": secrets.randbits(secrets.choice(bits))}
 
     def samples(*bits):
         options = {"fn_kwargs": {"bits": bits}, "chunk_size": 1, "keep_versions": 1, "workers": 0}
-        return map_direct([{"n": 1}] * 24, draw, out, **options).load().to_list()
+        result = map_direct(source, draw, out, **options)
+        return [result.load(split).to_list() for split in splits]
 
     first = samples(40, 63)
     assert samples(40) != first

@@ -1,6 +1,6 @@
 """Projects as in `edit_cases`, in which no call is seen to open the file or read the value that counts."""
 
-from edit_cases import NATIVE, RATES
+from edit_cases import KEY, NATIVE, RATES
 
 TRIED = "\nf({'index': 0})"
 TEMPLATE = """
@@ -46,7 +46,103 @@ import polars
 »PLUS = polars.col('n').map_elements(lambda n: n + %s, return_dtype=polars.Int64)
 def f(row): return polars.DataFrame({'n': [1]}).select(PLUS).item()"""
 
+IN_MEMORY = """
+import csv
+db = sqlite3.connect(':memory:', check_same_thread=False)
+db.execute('create table t (v)')
+%s
+def f(row): return db.execute('select * from t').fetchall()"""
+TWO_PROMPTS = {"prompts/ask.j2": "Ask", "prompts/judge.j2": "«Judge¦Rate»"}
+JINJA = (
+    "import jinja2\nENV = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE / 'prompts'))\n"
+)
+STEP = "from prefect_chunks import step\n@step(%s)\ndef ask(row, n=0): return n\nf = ask"
+
 CHANGES_ROWS = {
+    "the order of an enum's members": """
+        class Label(enum.Enum):
+            «NO = 'no'; YES = 'yes'¦YES = 'yes'; NO = 'no'»
+        def f(row): return [label.value for label in Label]
+        """,
+    "a line break in a docstring": "def rules():\n 'Be brief.« ¦\\n»Be kind.'\n"
+    "def f(row): return rules.__doc__",
+    "a class's __version__": "class f:\n __version__ = '«1¦2»'\n"
+    " def __call__(self, row): return self.__version__",
+    "a label that starts like a token": "KIND = 'Bearer «bonds¦shares»'\ndef f(row): return KIND",
+    "the arguments in @step": STEP % "fn_kwargs={'n': «1¦2»}",
+    "what a retry gives when it gives up": """
+        import tenacity
+        @tenacity.retry(stop=tenacity.stop_after_attempt(1), retry_error_callback=lambda _: «1¦2»)
+        def ask(): raise OSError
+        def f(row): return ask()
+        """,
+    "a database in memory that a cursor fills": {
+        "job.py": IN_MEMORY
+        % "cursor = db.cursor()\ncursor.executemany('insert into t values (?)', csv.reader(open('t.csv')))",
+        "t.csv": "«a¦b»\nc\n",
+    },
+    "a database in memory that a loop fills": {
+        "job.py": IN_MEMORY
+        % "for name in 'ab':\n db.execute('insert into t values (?)', [open(f't/{name}.txt').read()])",
+        "t/a.txt": "«a¦b»",
+        "t/b.txt": "c",
+    },
+    "an engine in memory": """
+        import sqlalchemy as sa
+        shared = {'check_same_thread': False}
+        engine = sa.create_engine('sqlite:///:memory:', poolclass=sa.StaticPool, connect_args=shared)
+        with engine.begin() as db:
+            db.execute(sa.text('create table t as select «1¦2»'))
+        def f(row):
+            with engine.connect() as db: return db.execute(sa.text('select * from t')).scalar()
+        """,
+    "a native read beside the script": {
+        "job.py": NATIVE + "def f(row): return rate(Path(__file__).with_name('t.csv'))",
+        "t.csv": RATES,
+    },
+    "a native read some folders above a module": {
+        "job.py": "from app.rates.lookup import get\ndef f(row): return get()",
+        "app/rates/lookup.py": "from pathlib import Path\n"
+        + NATIVE
+        + "def get(): return rate(Path(__file__).resolve().parents[1] / 'assets' / 't.csv')",
+        "app/assets/t.csv": RATES,
+    },
+    "the import of a file that is loaded by a computed path": {
+        "job.py": "import runpy\ndef f(row): return runpy.run_path(f'graders/{len(row)}.py')['K']",
+        "graders/1.py": "from limits import K",
+        "graders/0.py": "from limits import K",
+        "limits.py": "K = «1¦22»",
+    },
+    "a function that pydoc locates": {
+        "job.py": "import pydoc\ndef f(row): return pydoc.locate('TOOLS.ask'.lower())()",
+        "tools.py": "def ask(): return «1¦22»",
+    },
+    "a variable that a template file takes from the environment": {
+        "job.py": "import string\n"
+        "def f(row): return string.Template(open('p.txt').read()).substitute({**os.environ})",
+        "p.txt": "Be $TONE",
+        "$TONE": "«dry¦kind»",
+    },
+    "a variable that only ends like a number of threads": {
+        "job.py": "def f(row): return os.environ['MAX_EMAIL_THREADS']",
+        "$MAX_EMAIL_THREADS": "«1¦2»",
+    },
+    "the time zone": {
+        "job.py": "import datetime\ntime.tzset()\ndef f(row): return datetime.datetime.fromtimestamp(0)",
+        "$TZ": "«UTC0¦JST-9»",
+    },
+    "a template that the loader had cached": {
+        "job.py": JINJA
+        + "def f(row): return ENV.get_template('JUDGE.J2'.lower()).render()"
+        + TRIED,
+        **TWO_PROMPTS,
+    },
+    "a template that is preferred once it is there": {
+        "job.py": JINJA
+        + "def f(row): return ENV.select_template(['FR.J2'.lower(), 'ask.j2']).render()",
+        "prompts/ask.j2": "Ask",
+        "prompts/«other¦fr».j2": "Demande",
+    },
     "a table with a computed name beside one that Python opens": {
         "job.py": NATIVE + "def f(row): return open('t/a.csv').read(), rate(f't/{len(row)}.csv')",
         "t/a.csv": "a",
@@ -264,6 +360,42 @@ CHANGES_ROWS = {
     "a history that the step reads": HISTORY % "self.history[0]['text']",
 }
 LEAVES_ROWS = {
+    "the concurrency and retries in @step": STEP % "concurrency=«2¦3, retries=3»",
+    "a name in @step": STEP % "«¦name='generate'»",
+    "the attempts of a retry": """
+        import tenacity
+        @tenacity.retry(stop=tenacity.stop_after_attempt(«3¦6»), wait=tenacity.wait_fixed(«1¦2»))
+        def f(row): return 1
+        """,
+    "another step's template": {
+        "job.py": JINJA + "def f(row): return ENV.get_template('ask.j2').render()",
+        **TWO_PROMPTS,
+    },
+    "another step's template, beside one that is loaded at the top": {
+        "job.py": JINJA + "ASK = ENV.get_template('ask.j2')\ndef f(row): return ASK.render()",
+        **TWO_PROMPTS,
+    },
+    "another step's prompt, which the same cached function loads": {
+        "job.py": CACHED.format("prompts/{name}.j2"),
+        **TWO_PROMPTS,
+    },
+    "a module beside a package's resource": {
+        "job.py": "import importlib.resources\n"
+        "def f(row): return importlib.resources.files('app').joinpath('ask.txt').read_text()",
+        "app/__init__.py": "",
+        "app/ask.txt": "Ask",
+        "app/parse.py": "LIMIT = «1¦2»",
+    },
+    "a key inside a header": {
+        "job.py": "HEADERS = {'X-Auth': 'Token ' + os.environ['VENDOR_API_KEY']}\n"
+        "def f(row): return len(HEADERS)",
+        "$VENDOR_API_KEY": KEY,
+    },
+    "a database's address that has the project's path": """
+        import sqlalchemy
+        engine = sqlalchemy.create_engine(f'sqlite:///{HERE}/absent.db')
+        def f(row): return engine.name
+        """,
     "a comment above an expression of polars": POLARS % "1",
     "another prompt that a shared helper could load": {
         "job.py": PROMPTS,

@@ -1,16 +1,12 @@
 """A step whose results depend on earlier rows gives what a plain loop does."""
 
 import asyncio
-import importlib
 import inspect
 import os
 import random
-import sys
-import uuid
 
 import pytest
 from carried_cases import CARRIED, HEAD, NOT_CARRIED
-from jobs import script
 
 from prefect_chunks import ChunksError, accept, map_chunks, map_direct, plan, step
 from prefect_chunks.engine.fingerprint.code import Fingerprint
@@ -19,20 +15,8 @@ DEDUP = CARRIED["a set of seen texts"]
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
-    """Imports some code anew, as a new process would, and returns its `f`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    name = f"job_{uuid.uuid4().hex}"
-
-    def load(code):
-        script(tmp_path / f"{name}.py", HEAD + code)
-        sys.modules.pop(name, None)
-        return importlib.import_module(name).f
-
-    yield load
-    sys.modules.pop(name, None)
+def load(import_anew):
+    return lambda code: import_anew(HEAD + code).f
 
 
 def rows_of(texts):

@@ -11,7 +11,6 @@ import sqlite3
 import sys
 import threading
 import time
-import uuid
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -35,18 +34,8 @@ WORKERS = pytest.mark.parametrize("workers", [0, 1])
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
-    """Makes a module in a project that is the current folder, and returns its `f`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    name = f"job_{uuid.uuid4().hex}"
-
-    def load(code):
-        script(tmp_path / f"{name}.py", HEAD + code)
-        return importlib.import_module(name).f
-
-    yield load
-    sys.modules.pop(name, None)
+def load(import_anew):
+    return lambda code: import_anew(HEAD + code).f
 
 
 def table(n, value):

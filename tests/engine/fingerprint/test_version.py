@@ -268,7 +268,7 @@ def test_the_version_of_classes_and_imports_is_the_same_in_every_python(tmp_path
                 return {"text": json.dumps(self.turns)}
         print(Fingerprint([Ask()], {}).code_version)
     """
-    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "5a923017fb76edf7"
+    assert run(script(tmp_path / "job.py", code)).stdout.strip() == "7a9cf0400bc9f609"
 
 
 def test_a_run_says_what_changed_before_it_recomputes(tmp_path):

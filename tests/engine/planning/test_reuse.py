@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from jobs import checkpoints, drain, failing, files, note, numbered, squared, squarer, write_jsonl
 
-from prefect_chunks import map_direct, plan
+from prefect_chunks import map_direct, plan, step
 from prefect_chunks.sources import formats
 from prefect_chunks.storage.errors import RunFailedError, SourceError, UsageError
 
@@ -89,6 +89,16 @@ def test_equal_rows_are_separate_calls_and_each_result_is_used_once(out, chunk_s
     assert (calls, len(six), four < six) == (2, 6, True)
     calls, seven = samples(7, chunk_size)
     assert (calls, len(seven), six < seven) == (1, 7, True)
+
+
+def test_a_filter_that_is_put_in_front_leaves_each_row_its_own_sample(out):
+    def sample(row):
+        return {"sample": row["prompt"] + uuid.uuid4().hex}
+
+    rows = [{"id": n, "prompt": "same"} for n in range(4)]
+    first = map_direct(rows, step(sample), out, workers=0).load().to_list()
+    steps = [lambda row: [{}] * bool(row["id"]), step(sample)]
+    assert map_direct(rows, steps, out, workers=0).load().to_list() == first[1:]
 
 
 def test_rows_that_are_equal_only_to_python_are_not_confused(out):
