@@ -299,3 +299,16 @@ def test_ray_runs_the_same_job(project):
     assert found["steps"] == [[40, 80, 12, 80], [0, 0, 0, 80]]
     assert found["devices"]
     assert set(found["devices"]) <= {"0", "1"}
+
+
+def test_a_step_that_carries_a_value_is_refused_before_any_call(dask, out):
+    seen = set()
+
+    def unique(row):
+        is_new = row["index"] not in seen
+        seen.add(row["index"])
+        return {"new": is_new}
+
+    with pytest.raises(ChunksError, match="carries seen from row to row, which a cluster"):
+        map_chunks(range(3), unique, out, cluster=dask.address)
+    assert not checkpoints(out)
