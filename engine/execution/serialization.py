@@ -144,6 +144,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is CACHED_FUNCTION and _under_its_name(value) is not value:
             return _cached, (value.__wrapped__, value.cache_parameters())  # Not just its name.
+        if _is_of_llama_index(type(value)):  # Its own pickle drops fields, such as a tokenizer.
+            base = sys.modules["pydantic"].BaseModel
+            return (
+                object.__new__,
+                (type(value),),
+                base.__getstate__(value),
+                None,
+                None,
+                base.__setstate__,
+            )
         if _is_decorated(value):  # cloudpickle finds a step under its name, and would send a copy.
             return _undecorated, (value.__module__, value.__name__)
         if isinstance(value, type) and vars(value).get("__pydantic_complete__") is False:
@@ -158,6 +168,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(value)
         except NameError:  # A function's annotation has a name that only type checkers import.
             return super().reducer_override(_with_quoted_annotations(value))
+
+
+def _is_of_llama_index(kind: type) -> bool:
+    getstate = getattr(kind, "__getstate__", None)
+    return getattr(getstate, "__module__", None) == "llama_index.core.schema"
 
 
 def _is_copied_wrongly(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The files and folders that a row's values name, which bind only that row's call."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -58,26 +59,26 @@ class RowPaths:
                 if os.path.isfile(beside := self._local(other)):
                     yield from () if beside in scope.ignored else [scope.name_of(other)]
 
-    def in_folders(self, values: set[str], seen: set[str]) -> Iterator[str]:
+    def in_folders(self, values: set[str]) -> Iterator[str]:
         """What native code may have read of the folders that some of a row's values name.
 
-        That is the files there that another value or the code names. If there is none, and Python
-        was `seen` to open none, it is the whole folder, unless that is named by a mere word.
+        That is each file whose name the code spells, or gets by filling in another value. A folder
+        that may be given to a reader as it is counts whole, unless it is named by a mere word.
         """
         scope = self._scope
         for folder in filter(_MAY_BE_FOLDER, values):
             if os.path.isdir(at := self._local(folder)) and not scope.is_left_out(at):
-                listed, name = self._listed(at), scope.name_of(folder)
-                files = [file for value in values for file in listed.get(value, ())]
-                files += [end for end in scope.ends if os.path.isfile(f"{at}/{end}")]
+                listed = self._listed(at)
+                files = [file for key in listed.keys() & {"", *values} for file in listed[key]]
                 yield from (scope.name_of(f"{folder}/{file}") for file in files)
-                if not files and "/" in folder and not any(n.startswith(f"{name}/") for n in seen):
-                    yield name
+                if not files and "/" in folder and scope.mentions.loads_cell:
+                    yield scope.name_of(folder)
 
     def _list(self, folder: str) -> dict[str, list[str]]:
-        """Its files, by their names with and without the extension."""
+        """The files that fit one of the code's `ends`, by what they have in the place of its `*`."""
         found: dict[str, list[str]] = {}
-        for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
-            for key in {name, os.path.splitext(name)[0]}:
-                found.setdefault(key, []).append(name)
+        for start, star, end in (text.partition("*") for text in self._scope.ends):
+            pattern = glob.escape(start) + star + glob.escape(end)
+            for file in glob.glob(pattern, root_dir=folder):
+                found.setdefault(file.removeprefix(start).removesuffix(end), []).append(file)
         return found

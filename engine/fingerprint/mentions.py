@@ -24,6 +24,9 @@ _SAVES = re.compile(
     r"(imwrite|^(sf|soundfile)\.write|(?<![a-z])write_|Writer$|\b(save|export|sink_|to_parq))"
 )
 _LOADS = re.compile(r"(?i)read|load(?!s)|scan_|from_|open|session|getsize").search
+_LOADS_FOLDER = re.compile(
+    r"(read|scan)_\w+|load_(from_disk|dataset)|from_pretrained|dataset"
+).fullmatch
 _PROGRAM = re.compile(r"subprocess|Popen|check_(call|output)|os\.system")
 # Any other file that a program is given by its full name is as likely to be read as written.
 _WRITTEN_BY_PROGRAM = re.compile(r"\*|(^|/)(te?mp|out|output|scratch)[\d_.-][^/]*$").search
@@ -45,10 +48,12 @@ class Mentions:
         self.sources: set[str] = set()
         """Patterns for the files that it passes to any other call, which presumably reads them."""
         self.loaded: set[str] = set()
-        """The texts that it passes to a call which is named like a reader, and a program's unknown ones."""
+        """The texts that it passes to a call named like a reader, and a program's in an unknown folder."""
         self.handed_on: set[str] = set()
         """The texts that it passes to a call other than `open`, which may look at the file unseen."""
         self.commits = self.passes_environment = False
+        self.loads_cell = False
+        """Whether it gives a value such as `row["path"]` to a reader that also takes folders."""
         self.probed: set[str] = set()
         """The paths of which it asks whether they exist."""
         self.flags: set[str] = set()
@@ -137,7 +142,7 @@ class Mentions:
                 for end in (".py", "/__main__.py"):
                     self.texts.setdefault(module.replace(".", "/") + end, set())
             self.passes_environment |= bool(is_program)
-            self.loaded |= texts & {"*"} if is_program else set()
+            self.loaded.update(text for text in texts if is_program and text.startswith("*/"))
             paths = {text for text in texts if re.search("[/.]", text)}
             paths = set(filter(_WRITTEN_BY_PROGRAM, paths)) if is_program else paths
             way = "program" if is_program else "native"
@@ -150,6 +155,8 @@ class Mentions:
             if name_of(call) == "stat":
                 self.handed_on.add(anywhere(_spell(getattr(call.func, "value", call), look_up)))
             self.loaded.update(passed if _LOADS(name_of(call)) else ())
+            is_cell = any(isinstance(node, ast.Subscript) for node in call.args[:1])
+            self.loads_cell |= is_cell and passed[0] == "*" and bool(_LOADS_FOLDER(name_of(call)))
             self.sources.update(anywhere(text) for text in passed if os.path.splitext(text)[1])
 
 

@@ -13,7 +13,7 @@ from prefect_chunks.engine.fingerprint import syntax
 from prefect_chunks.engine.fingerprint.project import Project
 
 _FILLS_NOTHING = re.compile(r"print|log|register|map_|plan|display").search
-_HANDLE = r"(?:(\w+) = )?(?:{})\.(?:cursor|connect|begin)\(\)(?: as (\w+))?"
+_IN_MEMORY = re.compile(r":memory:|duckdb\.connect\(\)|'sqlite://'").search
 
 
 class Place(NamedTuple):
@@ -62,8 +62,12 @@ def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, di
     for value, place in itertools.product(holders, places(project)):
         for name in [name for name, held in list(place.own.items()) if held is value]:
             if found := _setting_up(name, place.run_nodes()):
-                loops = (node.target for node in found if isinstance(node, ast.For))
-                hidden = {name, *(chain[0] for target in loops for chain in syntax.chains(target))}
+                # A loop's variables hold only their last values by now.
+                loops = (ast.walk(node) for node in found if isinstance(node, ast.For))
+                stored = (
+                    n for nodes in loops for n in nodes if type(getattr(n, "ctx", 0)) is ast.Store
+                )
+                hidden = {name, *(getattr(node, "id", "") for node in stored)}
                 yield (
                     ast.Module(found, []),
                     {k: v for k, v in place.visible.items() if k not in hidden},
@@ -73,33 +77,42 @@ def builders(holders: list[Any], project: Project) -> Iterator[tuple[ast.AST, di
 def _setting_up(name: str, nodes: list[ast.AST]) -> list[Any]:
     """Assignments to a variable with their conditions, and the calls that it then takes part in.
 
-    So does a cursor or a connection that it gives. A loop around such a call counts by what it is over.
+    No file shows what a database in memory holds, so its cursors' calls count too, and loops around them.
     """
     found: list[Any] = []
-    handles = {name}
+    handles, is_in_memory = {name}, False
     for node in nodes:
         if _binds(node, name):  # One at the left margin replaces those of earlier cells.
             uses = [chain for chain in syntax.chains(node) if chain[0] == name]
             is_new = getattr(node, "col_offset", 1) == 0 and len(uses) == 1
-            found = [node] if is_new else [*found, node]
+            found, is_in_memory = (
+                [node] if is_new else [*found, node],
+                bool(_IN_MEMORY(ast.unparse(node))),
+            )
         elif isinstance(node, ast.If) and any(_binds(part, name) for part in ast.walk(node)):
             found += [] if "__name__" in ast.dump(node.test) else [node.test]
-        elif handle := re.fullmatch(_HANDLE.format("|".join(handles)), _text_of(node)):
-            handles.update(filter(None, handle.groups()))
-        elif found and isinstance(node, ast.For):
-            if any(_fills(handles, part) for part in ast.walk(node)):
-                found.append(ast.For(node.target, node.iter, [], [], lineno=0))
+        elif is_in_memory and (handle := _handle_from(handles, node)):
+            handles.add(handle)
+        elif is_in_memory and isinstance(node, ast.For):
+            found += [node] if any(_fills(handles, part) for part in ast.walk(node)) else []
         elif found and _fills(handles, node):
             found.append(node)
     return found
 
 
-def _text_of(node: ast.AST) -> str:
-    return ast.unparse(node) if isinstance(node, ast.Expr | ast.Assign | ast.withitem) else ""
+def _handle_from(names: set[str], node: ast.AST) -> str | None:
+    match node:
+        case ast.Assign(
+            [ast.Name(handle)], ast.Call(ast.Attribute(ast.Name(name), how))
+        ) | ast.withitem(ast.Call(ast.Attribute(ast.Name(name), how)), ast.Name(handle)) if (
+            name in names and how in ("cursor", "connect", "begin")
+        ):
+            return handle
+    return None
 
 
 def _fills(names: set[str], node: ast.AST) -> bool:
-    text = "" if isinstance(node, ast.withitem) else _text_of(node)
+    text = ast.unparse(node) if isinstance(node, ast.Expr | ast.Assign) else ""
     return any(re.fullmatch(rf"{n}\..*(?<!\(\))", text) or _is_given(n, node) for n in names)
 
 

@@ -126,10 +126,8 @@ class Recorder:
                 continue
             elif not (self.scope.has_warm_cache and name in self._cached):
                 self._named -= {n for n, at in self.scope.folders.items() if fits(path, [at])}
-        for name in (
-            self._paths.in_folders(values, own - self._tested) if self.scope.reads_row_paths else ()
-        ):
-            if name not in self._first and self._is_new(name):
+        for name in self._paths.in_folders(values) if self.scope.reads_row_paths else ():
+            if name not in self._writes and name not in self._first and self._is_new(name):
                 self._digests.note_written(name)
             if name not in self._writes:  # Hashed once, since all rows may share one large folder.
                 reads.setdefault(name, self._first.get(name) or self._digest(name))
@@ -180,7 +178,8 @@ class Recorder:
             subject = os.path.abspath(subject)
         if action == "got":
             is_named = subject in self.scope.texts or _ADDRESS.fullmatch(subject)
-            counts = (is_named or project.owns(module)) and not _OF_MACHINE.fullmatch(subject)
+            is_asked = is_named or project.owns(module) or module.startswith("omegaconf")
+            counts = is_asked and not _OF_MACHINE.fullmatch(subject)
             if counts and f"env:{subject}" not in self._whole:
                 self._bind(f"env:{subject}", self._whole)
         elif action == "set":

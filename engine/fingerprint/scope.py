@@ -116,11 +116,9 @@ class Scope:
         ends = (t.removeprefix("*") for t in spelled if re.fullmatch(r"\*?\.[A-Za-z]\w*", t))
         self.extensions = set() if self.mentions.targets_of("native", "program") else set(ends)
         """Those by which it may turn a row's path into that of another file to read."""
-        unknown = {text for text in self.mentions.loaded if text.startswith("*")}
-        self.reads_row_paths = bool(unknown)
-        """Whether it gives a reader or a program a path that may start with a row's value."""
-        self.ends = {text[2:] for text in unknown if re.fullmatch(r"\*/[^*]+", text)}
-        """The rest of such paths, where that is spelled."""
+        self.ends = {t[2:] for t in self.mentions.loaded if re.fullmatch(r"\*/[^*]*\*?[^*/]*", t)}
+        """What it joins to an unknown folder and gives to a reader, such as `part-*.csv`."""
+        self.reads_row_paths = bool(self.ends or self.mentions.loads_cell)
         self.sql = Statements(self.texts - self.mentions.of_setup)
 
     def _computed(

@@ -45,8 +45,8 @@ class Uses:
         shared = {name for node in nodes for name in getattr(node, "names", ())}
         stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         local = (given | stored) - shared if isinstance(scope, Function) else set()
-        self.node, self.given, self.own = scope, given, local - given
-        """Its parameters, and its other local variables."""
+        self.node, self.given, self.assigned_here = scope, given, stored - shared
+        """Its parameters, and the local variables that it assigns."""
         statements = {node.value for node in nodes if isinstance(node, ast.Expr)}
         fields = {part for node in nodes if isinstance(node, ast.ClassDef) for part in node.body}
         self.assigned: list[tuple[str, Any]] = []
@@ -129,6 +129,9 @@ class State:
         while size < (size := len(titles)):
             titles.update(*(found.read for found in self._step if found.title in titles))
         return [u.node for u in self._step if u.title in titles and isinstance(u.node, Function)]
+
+    def is_read(self, name: str) -> bool:
+        return name in self._read
 
     def is_assigned(self, variable: ast.AST, made_by: str) -> bool:
         """Whether the project's source gives a variable the result of a function of this name."""

@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, reduce
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -38,7 +39,7 @@ _INERT = re.compile(
 )
 # Attributes in which libraries keep what use changes, or how they connect.
 _PASSING = re.compile(
-    r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|connection_pool|auth|credentials|call_count"
+    r"(?i)_*(\w+_)?(cache|cached_\w+|cookies|timeout\w*|retries|connection_pool|rate_limiter|auth|credentials|call_count"
     r"|warnings|uptodate|stop_words_id|user.agent|accept-encoding)|_module|_debug_info|_version|_pool"
     r"|cv_results_|refit_time_"
 )
@@ -85,6 +86,7 @@ class ValueHasher(ABC):
         self.holders: list[Any] = []
         """The objects that lead to the one that is being hashed, outermost first."""
         self._seen: dict[int, tuple[Any, str]] = {}
+        self._origins: dict[int, str] = {}
         sources = cache(project.sources)
         self._spelled = cache(lambda pattern: any(map(re.compile(pattern).search, sources())))
         self._hidden = {v for v in redact.environment_secrets() if not v.isalpha()}
@@ -114,6 +116,12 @@ class ValueHasher(ABC):
             is_key = kind is str and value in self._keys
             if redact.is_left_out(name, redact.SecretText(value) if is_key else value):
                 return redact.MASK
+        if kind is str and _is_made_up(name, value) and self._is_in_library():
+            return self._without_id()
+        if (
+            kind is str and type(name) is str and name in ("ref", "schema_ref")
+        ):  # Pydantic adds a class's address.
+            value = re.sub(r":\d{9,}", "", value)
         if kind is str and "://" in value:
             self.secrets.update(redact.secrets_in(value))
             value = redact.without_secrets(value)
@@ -134,6 +142,17 @@ class ValueHasher(ABC):
             content = self._describe(value, name) if len(self.holders) < 80 else self.origin(True)
             self._seen[id(value)] = self.holders.pop(), digest(content)
         return self._seen[id(value)][1]
+
+    def _is_in_library(self) -> bool:
+        """Whether the nearest object that holds the present value is a library's."""
+        objects = (held for held in self.holders[::-1] if type(held) not in (dict, list, tuple))
+        return any(not self.is_record(held) for held in islice(objects, 1))
+
+    def _without_id(self) -> str:
+        """An id that a library drew for its object does not count. In case it was given, its origin does."""
+        if (outermost := id(self.holders[0])) not in self._origins:
+            self._origins[outermost] = digest(self.origin(is_needed=False))
+        return self._origins[outermost]
 
     def items(self, mapping: Mapping[Any, Any]) -> list[Any]:
         return [[self.value(k, "", False), self.value(v, k)] for k, v in list(mapping.items())]
@@ -225,6 +244,12 @@ class ValueHasher(ABC):
 
     def _reduced(self, value: Any) -> Any:
         """What a pickle of an object would hold."""
+        if is_a(
+            value, "pydantic.BaseModel"
+        ):  # LlamaIndex's pickling deletes fields from the object.
+            state = attributes(value)
+            private = state.pop("__pydantic_private__", None) or {}
+            return [self.items(_lasting(state)), self.items(_lasting(private))]
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -237,6 +262,13 @@ class ValueHasher(ABC):
         return self.value(
             [_lasting(part, filled) if type(part) is dict else part for part in parts]
         )
+
+
+def _is_made_up(name: object, text: str) -> bool:
+    """Whether it is a random id, as LangChain, LlamaIndex, Instructor and DSPy give their objects."""
+    if type(name) is not str or name not in ("id", "id_", "cache_scope", "stage"):
+        return False
+    return bool(re.fullmatch(r"(\w+_)?([0-9a-f]{16}|[0-9a-f-]{32,36})", text))
 
 
 def _lineage(value: Any) -> list[str]:

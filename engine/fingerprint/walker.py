@@ -21,6 +21,7 @@ from prefect_chunks.engine.fingerprint.mentions import Mentions
 from prefect_chunks.engine.fingerprint.methods import Used, attributes_used
 from prefect_chunks.engine.fingerprint.origins import builders, places
 from prefect_chunks.engine.fingerprint.project import OURSELVES, Project
+from prefect_chunks.engine.fingerprint.pruning import without_pacing, without_reports
 from prefect_chunks.engine.fingerprint.settings import PACES, Setting, Value
 from prefect_chunks.engine.fingerprint.state import State, is_varying, uses
 from prefect_chunks.engine.fingerprint.syntax import Chain, Names
@@ -45,6 +46,10 @@ _DATA = ("builtins", "collections", "datetime", "uuid", "random", "itertools", "
 VARIES = (
     "{} differs in every process, so a rerun will repeat every call. Give it a fixed value: sort "
     "what comes from a set, seed a generator, and make a time or an id inside the function."
+)
+_REMEMBERS = (
+    "The step fills the set {} and reads it. Workers do not share it, and a reused row adds nothing to "
+    "it. If it is to drop duplicates, test it with `in` and return [] for those: the step then runs in order."
 )
 _PROCESS = os.urandom(8).hex()
 _counted_by_identity: dict[int, Any] = {}  # Kept alive, so that no other object gets the same id.
@@ -206,7 +211,10 @@ class Walker(ValueHasher):
         visible = {k: v for k, v in names.copy().items() if k in outer or k not in local}
         if source := syntax.find_source(code):
             decorators = getattr(source, "decorator_list", [])
-            nodes: Any = [*(d for d in decorators if not _only_paces(d, names)), source.body]
+            own: Any = source.body
+            if isinstance(own, list):
+                own = without_reports(own, self._spelled(r"redirect_stdout|sys\.stdout *="))
+            nodes: Any = [*(d for d in decorators if not _only_paces(d, names)), own]
             tree, body = syntax.normal(nodes), ast.Module(nodes[-1], [])
             chains, calls = [*syntax.chains(body, True)], self._scan(body, visible | closure, code)
             for name in _queried(body, visible | closure) & visible.keys() - local:
@@ -316,7 +324,10 @@ class Walker(ValueHasher):
     def _stand_in(self, name: str, value: Any, is_attribute: bool) -> str | None:
         is_data = type(value).__module__.partition(".")[0] in _DATA and not isinstance(value, CODE)
         self.variables.add((name, is_data, is_attribute))
-        return self.state.stand_in(name, is_data, is_attribute) if self.state else None
+        found = self.state.stand_in(name, is_data, is_attribute) if self.state else None
+        if self.state and found and type(value) is set and self.state.is_read(name):
+            self.warnings.add(_REMEMBERS.format(name))
+        return found
 
     def find_settings(self) -> None:
         """Count what the project has set in the libraries and cached objects that were found."""
@@ -356,6 +367,7 @@ class Walker(ValueHasher):
 
     def origin(self, is_needed: bool) -> Any:
         for tree, names in builders(self.holders[::-1], self.project):
+            tree = without_pacing(tree)
             of_calls = self.mentions.texts.keys() - self.mentions.of_setup
             self._scan(tree, names)
             self.mentions.of_setup = self.mentions.texts.keys() - of_calls

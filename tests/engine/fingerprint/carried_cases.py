@@ -107,6 +107,37 @@ async def f(row):
     seen.add(row["text"])
     return {}
 """,
+    "a set that is updated with what was new": """
+seen = set()
+def f(row):
+    new = [word for word in (row["text"], "z") if word not in seen]
+    seen.update(new)
+    return [{"word": word} for word in new]
+""",
+    "a generator that returns early": """
+seen = set()
+def f(row):
+    if row["text"] in seen:
+        return
+    seen.add(row["text"])
+    yield {}
+""",
+    "a list that is searched for near duplicates": """
+kept = []
+def f(row):
+    if any(abs(ord(row["text"]) - other) < 2 for other in kept):
+        return []
+    kept.append(ord(row["text"]))
+    return {}
+""",
+    "an offset": """
+offset = 0
+def f(row):
+    global offset
+    start = offset
+    offset = start + 2
+    return {"start": start}
+""",
     "a running number": """
 count = 0
 def f(row):
@@ -265,6 +296,45 @@ class Encoder:
     def __call__(self, row):
         return {"v": self.ids[row["text"]]}
 f = Encoder().fit("abcd")
+""",
+    "a total that is named like a field of the reply": """
+@dataclasses.dataclass
+class Reply:
+    tokens: int
+tokens = 0
+def f(row):
+    global tokens
+    reply = Reply(len(row["text"]))
+    tokens += reply.tokens
+    return {"v": reply.tokens}
+""",
+    "a parameter that is counted down": """
+def ask(text, retries=3):
+    while retries > 0:
+        try:
+            return model(text)
+        except OSError:
+            retries -= 1
+    return []
+def f(row):
+    return {"v": ask(row["text"])}
+""",
+    "sessions in turn": """
+SESSIONS, turn = [{"a": 1}, {"a": 1}], 0
+def f(row):
+    global turn
+    turn += 1
+    return {"v": SESSIONS[turn % 2].get(row["text"], 0)}
+""",
+    "a set of keys that are known to fail": """
+dead = set()
+def f(row):
+    if row["text"] in dead:
+        return {"v": ""}
+    if row["text"] == "a":
+        dead.add(row["text"])
+        return {"v": ""}
+    return {"v": model(row["text"])}
 """,
     "a rate limiter": """
 class Bucket:

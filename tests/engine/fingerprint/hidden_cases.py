@@ -87,6 +87,21 @@ CHANGES_ROWS = {
         "t/a.txt": "«a¦b»",
         "t/b.txt": "c",
     },
+    "a condition in the loop that fills a database in memory": IN_MEMORY
+    % "LEAST = «1¦2»\nfor v in range(3):\n if v >= LEAST: db.execute('insert into t values (?)', [v])",
+    "a print that is captured": """
+        import io
+        def tool(): print('«a¦b»')
+        def f(row):
+            with contextlib.redirect_stdout(text := io.StringIO()): tool()
+            return text.getvalue()
+        """,
+    "a log line that takes an item": """
+        def f(row):
+            items = iter('ab')
+            «pass¦logging.info(next(items))»
+            return next(items)
+        """,
     "an engine in memory": """
         import sqlalchemy as sa
         shared = {'check_same_thread': False}
@@ -361,6 +376,27 @@ CHANGES_ROWS = {
 }
 LEAVES_ROWS = {
     "the concurrency and retries in @step": STEP % "concurrency=«2¦3, retries=3»",
+    "a query for the input, on the step's own connection": """
+        db = sqlite3.connect('empty.db', check_same_thread=False)
+        cursor = db.cursor()
+        cursor.execute('select 1 limit ?', [«3¦4»])
+        def f(row): return db.execute('select 1').fetchall()
+        """,
+    "lines that log, print or sleep, and a variable's hint": """
+        logger = logging.getLogger(__name__)
+        def f(row):
+            n«¦: int» = row['index']
+            «logger.info('one')¦logger.debug(f'two {len(str(n))}'); time.sleep(0.001)»
+            try: int('a')
+            except ValueError: «pass¦print('no number', n)»
+            return n
+        """,
+    "the timeout of an object that has no address": """
+        import requests
+        SESSION = requests.Session()
+        SESSION.mount('http://', requests.adapters.HTTPAdapter(max_retries=«3¦6», pool_maxsize=«5¦50»))
+        def f(row): return len(SESSION.adapters)
+        """,
     "a name in @step": STEP % "«¦name='generate'»",
     "the attempts of a retry": """
         import tenacity

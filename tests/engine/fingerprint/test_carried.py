@@ -65,6 +65,15 @@ def test_one_worker_makes_all_calls_and_a_later_step_pays_only_for_new_rows(load
     assert (second.steps["ask"].calls, second.load()["upper"][:]) == (1, ["C", "A", "B"])
 
 
+def test_a_set_that_may_be_carried_in_a_way_that_is_not_noticed_gets_a_warning(load):
+    f = load(
+        DEDUP.replace('row["text"] in seen', 'not seen.isdisjoint(row["text"])').replace(
+            "seen", "met"
+        )
+    )
+    assert "fills the set met and reads it" in Fingerprint([f], {}).warnings[0]
+
+
 def test_the_run_names_the_variable(load, caplog):
     job(rows_of("ab"), load(DEDUP))
     assert "carries seen from row to row" in caplog.text
@@ -131,7 +140,7 @@ def test_accept_keeps_its_results_only_for_the_same_rows(load):
     assert job(rows[::-1], load(edited)) == (4, rows[:1:-1])
 
     accept("out")
-    again = edited.replace("return []", "return list()")
+    again = edited.replace("dict()", "dict({})")
     assert "Only 0 of the results" in plan(rows[:3], load(again), "out").refusal
     with pytest.raises(ChunksError, match="Only 0 of the results"):
         job(rows[:3], load(again))

@@ -11,6 +11,7 @@ import textwrap
 
 import edit_cases as cases
 import hidden_cases
+import library_cases
 import pytest
 import setup_cases
 from jobs import environment, run, script
@@ -133,6 +134,12 @@ def model_runs(tmp_path_factory):
     return run_twice(tmp_path_factory.mktemp("models"), projects, libraries)
 
 
+@pytest.fixture(scope="module")
+def library_runs(tmp_path_factory):
+    projects = library_cases.CHANGES_ROWS | library_cases.LEAVES_ROWS
+    return run_twice(tmp_path_factory.mktemp("libraries"), projects, LIBRARIES[:2], workers=None)
+
+
 def check(both, changes_rows):
     (first_calls, first_row, _), (calls, row, stored) = both
     assert first_calls == 2, first_row
@@ -173,3 +180,9 @@ def test_workers_give_the_rows_of_a_plain_loop_after_what_the_script_has_set_up(
 @pytest.mark.parametrize("case", cases.MODELS_CHANGE_ROWS | cases.MODELS_LEAVE_ROWS)
 def test_a_model_counts_by_its_weights_and_not_by_its_use(model_runs, case):
     check(model_runs[case], changes_rows=case in cases.MODELS_CHANGE_ROWS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", library_cases.CHANGES_ROWS | library_cases.LEAVES_ROWS)
+def test_a_librarys_object_counts_by_what_shapes_rows(library_runs, case):
+    check(library_runs[case], changes_rows=case in library_cases.CHANGES_ROWS)

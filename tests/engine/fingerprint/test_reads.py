@@ -683,3 +683,11 @@ def test_many_missing_files_that_no_row_names_count_as_their_folder(load, fills,
         with open(f"known/{599 * 7919 + 10**6:x}.txt", "w") as file:
             file.write("5")
         assert outcome(range(600), f, workers=workers)[1] == [0] * 599 + [5]
+
+
+def test_a_log_line_that_reads_another_column_costs_nothing_and_leaves_no_stale_row(load):
+    code = "import logging\ndef f(row):\n %s\n return {'v': row['n']}"
+    rows = [{"n": n, "id": n} for n in range(3)]
+    assert outcome(rows, load(code % "pass")) == (3, [0, 1, 2])
+    assert outcome(rows, load(code % "logging.debug(row['id'])")) == (0, [0, 1, 2])
+    assert outcome([{"n": 7, "id": 0}, *rows[1:]], load(code % "pass")) == (1, [7, 1, 2])

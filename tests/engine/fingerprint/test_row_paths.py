@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import polars
 import pytest
 
 from prefect_chunks import ChunksError, map_direct, step
@@ -47,10 +48,6 @@ READS = {
     "beside a file that Python reads": "(here / 'meta.json').read_text() "
     "and polars.read_csv(here / 'signal.csv')",
 }
-SIZES = {
-    "a program": "len(subprocess.check_output(['grep', '-rh', '[0-9]', row['folder']]))",
-    "getsize": "os.path.getsize(os.path.join(row['folder'], 'SIGNAL.CSV'.lower())) - 2",
-}
 LISTINGS = {
     "iterdir": "len(list(Path(row['folder']).iterdir()))",
     "iterdir by an id": "len(list(here.iterdir()))",
@@ -69,12 +66,26 @@ def test_a_native_read_in_a_rows_folder_is_noticed(load, read):
     assert outcome(rows, f) == (3 if "here" in read else 1, [0, 7, 2])
 
 
-@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
-def test_a_rows_folder_counts_whole_where_no_file_in_it_is_named(load, size):
-    f, rows = load(returning(size)).f, [case(n) for n in range(3)]
-    assert outcome(rows, f) == (3, [2, 2, 2])
+def test_a_rows_folder_that_is_given_to_a_reader_counts_whole(load):
+    f = load(returning("polars.read_parquet(row['folder'])['v'].sum()")).f
+    rows = [{"folder": f"parts/{n}"} for n in range(2)]
+    for row in rows:
+        os.makedirs(row["folder"])
+        polars.DataFrame({"v": [1]}).write_parquet(f"{row['folder']}/a.parquet")
+    assert outcome(rows, f) == (2, [1, 1])
+    shutil.copy("parts/1/a.parquet", "parts/1/b.parquet")
+    assert outcome(rows, f) == (1, [1, 2])
+
+
+def test_a_file_that_a_later_step_writes_in_a_rows_folder_costs_nothing(load):
+    module = load(
+        returning("len(subprocess.check_output(['cat', f\"{row['folder']}/signal.csv\"]))")
+        + "\ndef note(row):\n Path(row['folder'], 'note.md').write_text('a')\n return {}"
+    )
+    rows, steps = [case(0), case(1)], [module.f, step(module.note)]
+    assert [outcome(rows, steps) for _ in range(2)] == [(4, [4, 4]), (0, [4, 4])]
     put("cases/1/signal.csv", "v\n77\n")
-    assert outcome([*rows, case(3)], f) == (2, [2, 3, 2, 2])
+    assert outcome(rows, steps) == (1, [4, 5])
 
 
 @pytest.mark.parametrize("listing", LISTINGS.values(), ids=LISTINGS)
@@ -88,11 +99,11 @@ def test_a_file_that_leaves_a_rows_folder_or_comes_back_is_noticed(load, listing
 
 
 def test_a_new_file_in_a_folder_that_rows_share_costs_one_call(load):
-    f = load("def f(row): return {'v': os.path.getsize(f\"{row['in']}/{row['id']}.txt\")}").f
+    f = load("def f(row): return {'v': os.path.getsize(f\"{row['in']}/part-{row['id']}.txt\")}").f
     rows = [{"in": "data/texts", "id": n} for n in range(3)]
     for count in (2, 3):
-        put(f"data/texts/{count - 2}.txt", "a")
-        put(f"data/texts/{count - 1}.txt", "a")
+        put(f"data/texts/part-{count - 2}.txt", "a")
+        put(f"data/texts/part-{count - 1}.txt", "a")
         assert outcome(rows[:count], f) == (4 - count, [1] * count)
 
 

@@ -24,7 +24,7 @@ PROJECT = {
         """,
     "lazy.py": "def late(text): return text.lower()\ndef other(): return 'a'",
     "prompt.j2": "Hello {{ name }}",
-    "clients.py": "import sqlite3\nSHARED = sqlite3.connect(':memory:', timeout=44)",
+    "clients.py": "import sqlite3\nSHARED = sqlite3.connect(':memory:', detect_types=0)",
     "pkg/__init__.py": "",
     "pkg/deep.py": "DEPTH = 3",
     "job.py": """
@@ -166,7 +166,7 @@ CHANGES = {
     "a setting of a library": ("all = 11", "all = 12", "httpx.limit_for_all"),
     "the condition that chose a client": (", True", ", 1", "LOCAL"),
     "a call that set up a client": ("(word)", "(word, size)", "STORE"),
-    "a client imported from another module": ("timeout=44", "timeout=45", "SHARED"),
+    "a client imported from another module": ("detect_types=0", "detect_types=1", "SHARED"),
     "a schema's type": ("score: int", "score: float", "Reply"),
     "a schema inside the function": ('"yes", "no"', '"yes"', "transform"),
     "fn_kwargs": ('"plain"', '"fancy"', "fn_kwargs['style']"),
