@@ -92,7 +92,8 @@ class Scope:
         self.guessed = set(map(self.name_of, patterns))
         """Patterns of computed names, which count unless Python is seen to open their files."""
         paths |= filled_in | patterns
-        programs = (file for path in paths if path.endswith(".py") for file in glob.glob(path))
+        scripts = (glob.escape(path).replace("[*]", "*") for path in paths if path.endswith(".py"))
+        programs = (file for pattern in scripts for file in glob.glob(pattern))
         roots = self.project.import_roots
         paths |= {
             file

@@ -199,3 +199,14 @@ def test_a_file_that_a_later_step_or_the_user_changes_is_not_paid_for_again(rend
         assert outcome(TEXTS, rendering(second="read_and_shorten")) == (0, ["AB", "CD"])
     shutil.rmtree("work")
     assert outcome(TEXTS, rendering(second="read_and_shorten")) == (0, ["AB", "CD"])
+
+
+def test_the_imports_of_a_program_in_a_folder_with_brackets_count(load):
+    put("tools [old]/show.py", "from limits import K\nprint(K)")
+    f = load(
+        "import sys\nPROGRAM = 'tools [old]/show.py'\n"
+        "def f(row): return {'v': int(subprocess.check_output([sys.executable, '-B', PROGRAM]))}"
+    ).f
+    for value in (1, 22):
+        put("tools [old]/limits.py", f"K = {value}")
+        assert outcome(range(1), f) == (1, [value])
